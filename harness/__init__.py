@@ -1,0 +1,21 @@
+"""kernelgauge's Python API. The names in `__all__` are public; every submodule is private."""
+
+from typing import TYPE_CHECKING, Any
+
+from harness.core.errors import KernelgaugeError, MachineError, UsageError
+from harness.core.result import Result, Status
+from harness.core.version import __version__
+
+if TYPE_CHECKING:
+    from harness.api import evaluate
+
+__all__ = ["KernelgaugeError", "MachineError", "Result", "Status", "UsageError", "__version__", "evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, so that child processes do not load the supervisor along with the package.
+    if name == "evaluate":
+        from harness.api import evaluate
+
+        return evaluate
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Turns a load_inline request into a cached library."""

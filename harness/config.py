@@ -1,0 +1,157 @@
+"""Reads settings from YAML. Precedence: defaults, config, problem.yaml, flags."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.core.errors import UsageError, suggest
+from harness.core.settings import DTYPES, Settings, Tolerance
+from harness.core.text import read_text
+
+SETTING_NAMES = tuple(field.name for field in fields(Settings))
+_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16"} | {
+    "bf16": "bfloat16",
+    "fp64": "float64",
+    "double": "float64",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which PyYAML would let win silently, and reads 1e-4 as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML mapping, its keys in lower case with underscores."""
+    try:
+        loaded = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Write one `key: value` a line, indented with spaces."
+        raise UsageError(f"{path}{line}: {error.problem}.", hint) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not YAML: {error}", "Save it as plain text.") from None
+    if loaded is None:
+        return {}
+    if not isinstance(loaded, dict):
+        raise UsageError(f"{path} does not hold settings.", "Write one `key: value` a line.")
+    values: dict[str, Any] = {}
+    for key, value in loaded.items():
+        name = re.sub(r"[- ]", "_", str(key).strip().lower())
+        if name in values:
+            raise UsageError(f"{path}: '{name}' is set twice.", "Keep one.")
+        values[name] = value
+    return values
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return check_settings(read_yaml(path), str(path))
+
+
+def check_settings(values: Mapping[str, Any], origin: str, also: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The settings among `values`, validated. Keys in `also` are the caller's; any other is an error."""
+    checked = {}
+    for key, value in values.items():
+        if key in also:
+            continue
+        if key not in SETTING_NAMES:
+            hint = "Use 'atol' and 'rtol'." if "toleran" in key else suggest(key, SETTING_NAMES + also)
+            raise UsageError(f"{origin}: unknown key '{key}'.", hint)
+        try:
+            checked[key] = _READERS[key](value)
+        except ValueError as error:
+            raise UsageError(f"{origin}: {key} cannot be {value!r}.", f"Give {error}.") from None
+    return checked
+
+
+def read_dtype(value: Any) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _one_of(*DTYPES)(_DTYPE_ALIASES.get(name, name))
+
+
+def _number(low: float, high: float, whole: bool = False) -> Callable[[Any], Any]:
+    def read(value: Any) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not low <= number <= high or (whole and not number.is_integer()):
+            raise ValueError(f"a {'whole ' if whole else ''}number from {low:.10g} to {high:.10g}")
+        return int(number) if whole else number
+
+    return read
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if (choice := str(value).strip().lower()) not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choice
+
+    return read
+
+
+def _flag(value: Any) -> bool:
+    return _one_of("true", "false")(value) == "true"
+
+
+def _names(value: Any) -> list[str]:
+    names = [value] if isinstance(value, str) else value or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ValueError("a list of names")
+    return list(names)
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", device := str(value).replace(" ", "").lower()):
+        raise ValueError("auto, cpu, cuda or cuda:N")
+    return device
+
+
+def _tolerance(value: Any) -> Tolerance:
+    number = _number(0, 1e9)
+    if isinstance(value, dict):
+        return {read_dtype(dtype): number(bound) for dtype, bound in value.items()}
+    return None if value is None else float(number(value))
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "device": _device,
+    "jobs": lambda value: None if value is None else _number(1, 1024, whole=True)(value),
+    "build_timeout": _number(0.01, 86400),
+    "stock_build": _flag,
+    "cache_limit_gb": _number(0, 1e6),
+    "baselines": _names,
+    "seed": _number(0, 2**32 - 1, whole=True),
+    "trials": _number(1, 1000, whole=True),
+    "timeout": _number(0.01, 86400),
+    "atol": _tolerance,
+    "rtol": _tolerance,
+    "truth": _one_of("precise", "reference"),
+    "precision": _one_of("native", "tf32", "float16", "bfloat16"),
+    "mode": _one_of("train", "eval"),
+    "interpreter_max_elements": _number(0, 1e12, whole=True),
+    "timing": _flag,
+    "min_rounds": _number(3, 1000, whole=True),
+    "max_rounds": _number(3, 1000, whole=True),
+    "timing_budget_s": _number(0, 3600),
+    "min_effect_percent": _number(0, 100),
+}

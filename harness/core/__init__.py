@@ -1,0 +1,1 @@
+"""Records, errors and the wire format. Standard library only."""

@@ -1,0 +1,40 @@
+"""What discovery hands to the pipeline."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.core.settings import Settings
+
+
+def digest(*parts: Any) -> str:
+    """A content address for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape and dtype. `variables` replace top-level variables of reference.py."""
+
+    name: str = "default"
+    variables: dict[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    reference: Path
+    cases: tuple[Case, ...]
+    settings: Settings
+    content_hash: str
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    problem: Problem
+    name: str
+    path: Path
+    role: str = "candidate"

@@ -1,0 +1,112 @@
+"""One result is one (problem, solution, case)."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from enum import StrEnum
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FRAGILE = "fragile"
+    TORCH_ONLY = "torch_only"
+    INCORRECT = "incorrect"
+    COMPILE_ERROR = "compile_error"
+    RUNTIME_ERROR = "runtime_error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    BUILT = "built"
+    SKIPPED = "skipped"
+    PROBLEM_ERROR = "problem_error"
+    HARNESS_ERROR = "harness_error"
+
+    @property
+    def failed(self) -> bool:
+        """Whether this is the candidate's fault."""
+        return self not in (self.PASS, self.BUILT, self.SKIPPED, self.PROBLEM_ERROR, self.HARNESS_ERROR)
+
+    @property
+    def may_be_timed(self) -> bool:
+        return self in (self.PASS, self.FRAGILE, self.TORCH_ONLY)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What was not measured is None. docs/results.md describes each field."""
+
+    problem: str
+    solution: str
+    case: str
+    backend: str
+    device: str
+    status: Status
+    reason: str | None = None
+    message: str | None = None
+    time_us: float | None = None
+    reference_time_us: float | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: str | None = None
+    wall_us: float | None = None
+    reference_wall_us: float | None = None
+    gbps: float | None = None
+    max_abs_error: float | None = None
+    build_s: float | None = None
+    build_path: str | None = None
+    judge_s: float | None = None
+    phase: str | None = None
+    line: int | None = None
+    role: str = "candidate"
+    device_name: str | None = None
+    file: str | None = None
+    source_hash: str | None = None
+    problem_hash: str | None = None
+    log: str | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "status", Status(self.status))
+        for name, value in vars(self).items():
+            if isinstance(value, float):  # JSON has no NaN, and digits past the sixth are noise
+                object.__setattr__(self, name, float(f"{value:.6g}") if math.isfinite(value) else None)
+        if self.speedup is not None and not self.status.may_be_timed:
+            raise ValueError(f"a result with status {self.status} cannot have a speedup")
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.problem, self.solution, self.case
+
+    @property
+    def failed(self) -> bool:
+        """Whether this row makes the command exit with 1."""
+        return self.role == "candidate" and self.status.failed
+
+    @property
+    def scored(self) -> bool:
+        """Whether this row is ranked and enters means."""
+        return self.role == "candidate" and self.status is Status.PASS
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"status": self.status.value}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Result":
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+
+
+class Finding(Exception):
+    """Ends the judging of one row, with that row's status."""
+
+    def __init__(self, status: Status, reason: str, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+        self.message = message
+        self.details = details
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"status": self.status.value, "reason": self.reason, "message": self.message, **self.details}

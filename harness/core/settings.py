@@ -1,0 +1,37 @@
+"""Every setting and its default. harness/config.py reads them from YAML."""
+
+from dataclasses import dataclass, field
+
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+Tolerance = float | dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    jobs: int | None = None
+    build_timeout: float = 600.0
+    stock_build: bool = False
+    cache_limit_gb: float = 10.0
+    baselines: list[str] = field(default_factory=list)
+
+    seed: int = 42
+    trials: int = 3
+    timeout: float = 60.0
+    atol: Tolerance = None
+    rtol: Tolerance = None
+    truth: str = "precise"
+    precision: str = "native"
+    mode: str = "train"
+    interpreter_max_elements: int = 2_000_000
+
+    timing: bool = True
+    min_rounds: int = 5
+    max_rounds: int = 20
+    timing_budget_s: float = 0.5
+    min_effect_percent: float = 1.0
+
+
+# These describe a whole run, so a problem.yaml cannot set them.
+RUN_WIDE = ("device", "jobs", "build_timeout", "stock_build", "cache_limit_gb", "baselines")

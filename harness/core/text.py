@@ -1,0 +1,57 @@
+"""Reading text as people save it, and showing text that others wrote."""
+
+import codecs
+import io
+import re
+import tokenize
+from pathlib import Path
+
+from harness.core.errors import UsageError
+
+MAX_SOURCE_BYTES = 2 * 2**20
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode(data: bytes, encoding: str = "utf-8") -> str:
+    """Text with plain newlines, from UTF-8 or UTF-16 with or without a BOM, or Windows-1252."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        data = data.removeprefix(codecs.BOM_UTF8)
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}.", "Check the path and its permissions.") from None
+    if len(data) > limit:
+        raise UsageError(f"{path} is larger than the limit of {limit / 2**20:g} MiB.", "Is it the right file?")
+    return data
+
+
+def read_text(path: Path, limit: int = MAX_SOURCE_BYTES) -> str:
+    return decode(_read_bytes(path, limit))
+
+
+def read_source(path: Path) -> str:
+    """A Python file's text, honouring its coding line."""
+    data = _read_bytes(path, MAX_SOURCE_BYTES)
+    try:
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+    except SyntaxError:
+        encoding = "utf-8"
+    return decode(data, encoding)
+
+
+def printable(text: str, limit: int = 4000) -> str:
+    """`text` cut to `limit` characters, with nothing left that a terminal would act on."""
+    text = _CONTROL.sub("?", _ESCAPE_SEQUENCE.sub("", text))
+    return text if len(text) <= limit else text[: limit - 3] + "..."

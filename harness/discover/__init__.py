@@ -1,0 +1,1 @@
+"""Finds problems and solutions without running them."""

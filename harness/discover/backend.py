@@ -1,0 +1,18 @@
+"""Names a solution's back end."""
+
+import re
+from collections.abc import Iterable
+
+
+def name_backend(kinds: Iterable[str]) -> str:
+    return "+".join(sorted(set(kinds))) or "torch"
+
+
+def guess_backend(source: str) -> str:
+    """From the text alone: for listings, and for files that fail before they show what they build."""
+    kinds = []
+    if re.search(r"\bload(_inline)?\s*\(", source) and "cpp_extension" in source:
+        kinds.append("cuda" if re.search(r"cuda_sources|__global__|\.cu['\"]", source) else "cpp")
+    if re.search(r"^\s*(import|from)\s+triton\b", source, re.M):
+        kinds.append("triton")
+    return name_backend(kinds)

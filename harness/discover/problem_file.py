@@ -1,0 +1,90 @@
+"""Reads a reference and its problem.yaml into a Problem."""
+
+import ast
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.config import check_settings, read_dtype, read_yaml
+from harness.core.errors import UsageError, suggest
+from harness.core.records import Case, Problem, digest
+from harness.core.settings import RUN_WIDE, Settings
+from harness.core.text import read_source
+
+MAX_CASES = 1000
+_OWN_KEYS = ("description", "shapes", "dtypes")
+
+
+def read_problem(name: str, reference: Path, config: Mapping[str, Any], flags: Mapping[str, Any]) -> Problem:
+    """A problem.yaml belongs to the reference.py beside it, and to no other file."""
+    source = read_source(reference)
+    beside = (reference.with_name("problem.yaml"), reference.with_name("problem.yml"))
+    path = next((path for path in beside if path.is_file() and reference.name == "reference.py"), None)
+    values = read_yaml(path) if path else {}
+    own = check_settings(values, str(path), also=_OWN_KEYS)
+    if run_wide := sorted(own.keys() & RUN_WIDE):
+        raise UsageError(f"{path}: '{run_wide[0]}' applies to a whole run.", "Move it to a config file.")
+    cases = _read_cases(values, source, path) if path else (Case(),)
+    settings = Settings(**{**config, **own, **flags})
+    return Problem(name, reference.absolute(), cases, settings, digest(source, values))
+
+
+def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Case, ...]:
+    shapes = _as_list(values.get("shapes")) or [{}]
+    try:
+        dtypes = [read_dtype(dtype) for dtype in _as_list(values.get("dtypes"))]
+    except ValueError as error:
+        raise UsageError(f"{path}: dtypes cannot be {values['dtypes']!r}.", f"Give {error}.") from None
+    if len(shapes) * len(dtypes or [None]) > MAX_CASES:
+        raise UsageError(f"{path} asks for more than {MAX_CASES} cases.", "Split the problem.")
+    variables = _top_level_variables(source)
+    cases: dict[str, Case] = {}
+    for shape in shapes:
+        _check_shape(shape, variables, path)
+        for dtype in dtypes or [None]:
+            name = "-".join(filter(None, ("x".join(map(_spell, shape.values())), dtype))) or "default"
+            if name in cases:
+                hint = "Remove one, or give every shape the same variables in the same order."
+                raise UsageError(f"{path}: two cases are both called {name}.", hint)
+            cases[name] = Case(name, shape, dtype)
+    return tuple(cases.values())
+
+
+def _check_shape(shape: Any, variables: set[str] | None, path: Path) -> None:
+    hint = "Write each shape as {rows: 64, cols: 300}, naming top-level variables of reference.py."
+    try:
+        json.dumps(shape)
+    except (TypeError, ValueError):
+        raise UsageError(f"{path}: a shape holds a value that is no number, text or list.", hint) from None
+    if not isinstance(shape, dict):
+        raise UsageError(f"{path}: {shape!r} is not a shape.", hint)
+    for name, value in shape.items():
+        if variables is not None and name not in variables:
+            message = f"{path}: reference.py has no top-level variable '{name}'."
+            raise UsageError(message, suggest(str(name), variables))
+        if value is None:
+            raise UsageError(f"{path}: '{name}' has no value.", hint)
+
+
+def _top_level_variables(source: str) -> set[str] | None:
+    """None for a reference that does not parse: the judge reports that, with its line."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return None
+    return {
+        node.id
+        for statement in statements
+        if isinstance(statement, ast.Assign | ast.AnnAssign)
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _spell(value: Any) -> str:
+    return "x".join(map(_spell, value)) if isinstance(value, list) else str(value)

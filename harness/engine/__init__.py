@@ -1,0 +1,1 @@
+"""The pipeline: takes each candidate from its file to stored results."""

@@ -1,0 +1,1 @@
+"""Holds the reference and gives verdicts. Launched, never imported; runs no candidate code."""

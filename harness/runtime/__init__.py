@@ -1,0 +1,1 @@
+"""What the judge and the worker must do alike. Imports torch."""

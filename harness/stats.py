@@ -1,0 +1,39 @@
+"""Speedups and their intervals."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Student's t at 97.5% for 1 to 10 degrees of freedom.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """An estimate with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def verdict(self, min_effect_percent: float) -> str:
+        """`tie` unless the interval excludes 1 and the estimate is further from it than the minimum effect."""
+        margin = 1 + min_effect_percent / 100
+        if self.low > 1 and self.value > margin:
+            return "faster"
+        if self.high < 1 and self.value < 1 / margin:
+            return "slower"
+        return "tie"
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:
+    """The geometric mean of the ratios of two or more independent rounds."""
+    logs = [math.log(top / bottom) for top, bottom in zip(numerators, denominators, strict=True)]
+    centre = statistics.fmean(logs)
+    spread = _student_t(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return Ratio(math.exp(centre), math.exp(centre - spread), math.exp(centre + spread))
+
+
+def _student_t(freedom: int) -> float:
+    return _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.372 / freedom + 3.1 / freedom**2

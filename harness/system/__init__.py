@@ -1,0 +1,1 @@
+"""The machine: GPUs, compilers, child processes."""

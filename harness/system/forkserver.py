@@ -1,0 +1,146 @@
+"""The fork server: imports once, then forks a child for each request and cleans up after it.
+
+A request comes with descriptors: the child's leash, its output, then any for its entry point. The
+child is killed when its leash is closed or shut down, and its exit code comes back on it.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pkgutil
+import selectors
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from typing import NoReturn
+
+from harness.core.wire import Channel, ChannelClosed, Message
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def serve(control_fd: int, warm_up: str) -> None:
+    control = Channel(control_fd, accept_fds=True)
+    try:
+        facts = pkgutil.resolve_name(warm_up)() if warm_up else {}
+    except Exception as error:
+        control.send({"error": f"{type(error).__name__}: {error}"})
+        return
+    gc.freeze()  # or a child's first collection would touch, and so copy, every page
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    server = _Server(control)
+    try:
+        with contextlib.suppress(ChannelClosed):
+            control.send(facts)
+            server.run()
+    finally:
+        _kill_children(spare=set())
+
+
+class _Server:
+    def __init__(self, control: Channel) -> None:
+        self._control = control
+        self._leashes: dict[int, Channel] = {}
+        self._wakeup, self._alarm = socket.socketpair()
+        self._alarm.setblocking(False)
+        self._selector = selectors.PollSelector()
+        self._selector.register(control, selectors.EVENT_READ)
+        self._selector.register(self._wakeup, selectors.EVENT_READ)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._alarm.fileno(), warn_on_full_buffer=False)
+
+    def run(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._control:
+                    self._fork(self._control.receive(), self._control.take_fds())
+                elif key.fileobj is self._wakeup:
+                    self._wakeup.recv(4096)
+                    self._reap()
+                elif key.data in self._leashes:
+                    self._selector.unregister(key.fileobj)
+                    os.kill(key.data, signal.SIGKILL)
+
+    def _fork(self, request: Message, fds: list[int]) -> None:
+        leash, output, *passed = fds
+        pid = os.fork()
+        if pid == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for end in (self._control, self._wakeup, self._alarm, Channel(leash), *self._leashes.values()):
+                end.close()
+            _become(request, output, passed)
+        for fd in (output, *passed):
+            os.close(fd)
+        self._leashes[pid] = Channel(leash)
+        self._selector.register(self._leashes[pid], selectors.EVENT_READ, pid)
+
+    def _reap(self) -> None:
+        for pid in list(self._leashes):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                leash = self._leashes.pop(pid)
+                _kill_children(spare=set(self._leashes))
+                with contextlib.suppress(KeyError):
+                    self._selector.unregister(leash)
+                with contextlib.suppress(ChannelClosed):
+                    leash.send({"code": os.waitstatus_to_exitcode(status)})
+                leash.close()
+
+
+def _become(request: Message, output: int, passed: list[int]) -> NoReturn:
+    code = 70
+    try:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        os.setsid()
+        os.nice(request["nice"])
+        os.chdir(request["folder"])
+        os.environ.update(request["env"], TMPDIR=request["folder"])
+        tempfile.tempdir = None
+        # Orphans stay with this child while it lives, and fall to the server, which kills them, after.
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if "command" in request:
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            for fd in passed:
+                os.set_inheritable(fd, True)
+            os.execvp(request["command"][0], request["command"] + [str(fd) for fd in passed])
+        pkgutil.resolve_name(request["entry"])(*passed)
+        code = 0
+    except ChannelClosed:
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _kill_children(spare: set[int]) -> None:
+    while strays := _children() - spare:
+        for pid in strays:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
+        for pid in strays:
+            os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    me, found = os.getpid(), set()
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == me:
+                found.add(int(name))
+    return found
+
+
+def main() -> None:
+    serve(int(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # tearing torch down takes half a second and frees nothing that exit does not

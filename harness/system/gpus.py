@@ -1,0 +1,77 @@
+"""The GPUs of this machine, read through NVML so that no CUDA context is made."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pynvml
+from filelock import BaseFileLock, FileLock
+
+from harness.core.errors import MachineError, UsageError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    uuid: str
+    capability: tuple[int, int]
+    memory_bytes: int
+    driver: str
+
+    def lock(self) -> BaseFileLock:
+        """Held while a candidate is judged, so that two runs never time on one GPU at once."""
+        path = Path(tempfile.gettempdir()) / f"kernelgauge-{self.uuid}.lock"
+        return FileLock(path, mode=0o666)
+
+
+def visible_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+        return [
+            Gpu(
+                index=index,
+                name=pynvml.nvmlDeviceGetName(handles[physical]),
+                uuid=uuids[physical],
+                capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handles[physical])),
+                memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handles[physical]).total,
+                driver=pynvml.nvmlSystemGetDriverVersion(),
+            )
+            for index, physical in enumerate(select_visible(uuids, os.environ.get("CUDA_VISIBLE_DEVICES")))
+        ]
+    except pynvml.NVMLError as error:
+        hint = "Check nvidia-smi, or pass --device cpu."
+        raise MachineError(f"The NVIDIA driver does not answer: {error}.", hint) from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def select_visible(uuids: list[str], variable: str | None) -> list[int]:
+    """Applies CUDA_VISIBLE_DEVICES as CUDA does: an entry that names no GPU ends the list."""
+    if variable is None:
+        return list(range(len(uuids)))
+    chosen = []
+    for entry in (part.strip() for part in variable.split(",")):
+        matches = [i for i, uuid in enumerate(uuids) if entry and (entry == str(i) or uuid.startswith(entry))]
+        if len(matches) != 1:
+            break
+        chosen += matches
+    return chosen
+
+
+def choose_gpu(device: str) -> Gpu | None:
+    """The GPU that the `device` setting asks for; of several, the first."""
+    gpus = [] if device == "cpu" else visible_gpus()
+    if device in ("cpu", "auto"):
+        return gpus[0] if gpus else None
+    wanted = [int(index) for index in (device.partition(":")[2] or "0").split(",")]
+    if max(wanted) >= len(gpus):
+        hint = "Run `kernelgauge doctor`, or pass --device cpu."
+        raise UsageError(f"--device {device}: this machine shows {len(gpus)} GPUs.", hint)
+    return gpus[wanted[0]]

@@ -1,0 +1,177 @@
+"""Starts children through a fork server, and collects their output and exit."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from harness.core.errors import MachineError
+from harness.core.wire import Channel, ChannelClosed, Message
+from harness.system.paths import PACKAGE
+
+LOG_HEAD_BYTES = 192 * 1024
+LOG_TAIL_BYTES = 64 * 1024
+_START_TIMEOUT_S = 600
+_DEATH_TIMEOUT_S = 120
+
+# Loads this very package by its location. Putting its parent on the path would let the other
+# folders of a checkout shadow modules, and the user's own `harness/` must not shadow ours.
+_BOOT = """
+import importlib.util, pkgutil, sys
+spec = importlib.util.spec_from_file_location("harness", sys.argv.pop(1))
+sys.modules["harness"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["harness"])
+pkgutil.resolve_name(sys.argv.pop(1))()
+"""
+
+
+def python_command(entry: str) -> list[str]:
+    """A command line that calls `module:function` of this package in a new interpreter."""
+    return [sys.executable, "-P", "-u", "-c", _BOOT, str(PACKAGE / "__init__.py"), entry]
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+class Child:
+    """A running child. Leaving its `with` block ends it and every process it started."""
+
+    def __init__(self, leash: socket.socket, output_fd: int, own_folder: Path | None) -> None:
+        self._leash = leash
+        self._own_folder = own_folder
+        self._code: int | None = None
+        self._head, self._tail, self._dropped = bytearray(), bytearray(), 0
+        self._reader = threading.Thread(target=self._drain, args=(output_fd,), daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def wait(self, timeout: float | None) -> int:
+        """The exit code, negative for a signal. Raises TimeoutError while the child still runs."""
+        if self._code is None:
+            try:
+                self._code = int(Channel(self._leash).receive(timeout)["code"])
+            except ChannelClosed:
+                raise MachineError("The fork server is gone.", "Run again with --resume.") from None
+            self._reader.join()
+        return self._code
+
+    def kill(self) -> None:
+        """Asks for the child's death without waiting for it. Safe from any thread."""
+        with contextlib.suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+
+    def stop(self) -> None:
+        if self._leash.fileno() < 0:
+            return
+        self.kill()
+        with contextlib.suppress(MachineError, TimeoutError):
+            self.wait(_DEATH_TIMEOUT_S)
+        self._leash.close()
+        if self._own_folder:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    def output(self) -> str:
+        """What the child printed: its start and its end, if it was too long."""
+        gap = f"\n[... {self._dropped} bytes left out ...]\n" if self._dropped else ""
+        return self._head.decode(errors="replace") + gap + self._tail.decode(errors="replace")
+
+    def _drain(self, fd: int) -> None:
+        with open(fd, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(65536):
+                room = LOG_HEAD_BYTES - len(self._head)
+                self._head += chunk[:room]
+                self._tail += chunk[room:]
+                if (excess := len(self._tail) - LOG_TAIL_BYTES) > 0:
+                    self._dropped += excess
+                    del self._tail[:excess]
+
+
+class ForkServer:
+    """A process that has run `warm_up` once, and from which children are forked. Thread-safe."""
+
+    def __init__(self, scratch: Path, env: Mapping[str, str], warm_up: str = "") -> None:
+        self._scratch = scratch
+        self._lock = threading.Lock()
+        self._facts: Message | None = None
+        self._errors = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (closed with the server)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python_command("harness.system.forkserver:main"), str(theirs.fileno()), warm_up],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._errors,
+                stderr=self._errors,
+                cwd=scratch,
+                env=env,
+                start_new_session=True,  # Ctrl-C is the supervisor's to handle
+            )
+        self._socket = ours
+        self._control = Channel(ours)
+
+    def facts(self) -> Message:
+        """What the warm-up returned; waits for it."""
+        with self._lock:
+            if self._facts is None:
+                try:
+                    self._facts = self._control.receive(_START_TIMEOUT_S)
+                except (ChannelClosed, OSError):
+                    self._errors.seek(0)
+                    self._facts = {"error": self._errors.read().decode(errors="replace")[-2000:]}
+        if "error" in self._facts:
+            hint = f"Check that `{sys.executable} -c 'import torch'` works."
+            raise MachineError(f"The fork server did not start: {self._facts['error']}", hint)
+        return self._facts
+
+    def call(self, entry: str, env: Mapping[str, str], nice: int = 0) -> tuple[Child, socket.socket]:
+        """Forks a child that runs `module:function` on one end of a socket; returns the other end."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            return self._spawn({"entry": entry, "env": dict(env), "nice": nice}, None, [theirs.fileno()]), ours
+
+    def execute(self, command: Sequence[str], folder: Path, nice: int = 0) -> Child:
+        return self._spawn({"command": list(command), "env": {}, "nice": nice}, folder, [])
+
+    def _spawn(self, request: Message, folder: Path | None, fds: list[int]) -> Child:
+        self.facts()
+        own_folder = None if folder else Path(tempfile.mkdtemp(dir=self._scratch))
+        leash, their_leash = socket.socketpair()
+        read_end, write_end = os.pipe()
+        child = Child(leash, read_end, own_folder)
+        try:
+            with self._lock:
+                request = request | {"folder": str(folder or own_folder)}
+                self._control.send(request, [their_leash.fileno(), write_end, *fds])
+        except (ChannelClosed, OSError):
+            leash.close()
+            raise MachineError("The fork server is gone.", "Run again with --resume.") from None
+        finally:
+            their_leash.close()
+            os.close(write_end)
+        return child
+
+    def close(self) -> None:
+        """Ends the server and all its children."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if self._facts is None:  # still importing, so it has no children to clean up
+            self._process.kill()
+        self._process.wait()
+        with self._lock:
+            self._socket.close()
+            self._errors.close()

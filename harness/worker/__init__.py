@@ -1,0 +1,1 @@
+"""Runs one candidate and exits. Launched, never imported."""
