@@ -1,0 +1,77 @@
+"""Single CSV cells: text that a spreadsheet will not run, and numbers as spreadsheets write them."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from harness.core.errors import UsageError
+from harness.core.text import printable
+
+_GUARDED = ("=", "+", "-", "@", "'")
+_UNSTORABLE = re.compile(r"[\x00\r\ud800-\udfff]")
+_NOT_MEASURED = ("-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null", "none")
+
+
+def _notation(mark: str, groups: str) -> re.Pattern[str]:
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:[{groups}'\u2019 \xa0\u202f]\d{{3}})+"
+    return re.compile(rf"([-+]?)(?=[{mark}]?\d)({whole})(?:[{mark}](\d*))?([eE][-+]?\d+)?")
+
+
+_NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
+
+
+def guard(text: str) -> str:
+    """`text` as a cell that is no formula and that `unguard` restores exactly."""
+    if not text or text != text.strip() or _UNSTORABLE.search(text):
+        return "'" + json.dumps(text)  # the reader trims cells and rewrites line ends
+    return "'" + text if text.startswith(_GUARDED) else text
+
+
+def unguard(cell: str) -> str:
+    if cell.startswith("'\""):
+        try:
+            return str(json.loads(cell[1:]))
+        except ValueError:
+            return cell
+    return cell[1:] if cell.startswith("'") and cell.startswith(_GUARDED, 1) else cell
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """The file's decimal mark, where its numbers show one and only one."""
+    shown: set[str] = set()
+    point_by_default = delimiter == ","  # as csv_line writes it
+    for cell in cells:
+        if len(readings := _readings(cell)) == 1:
+            shown.update(readings)
+        point_by_default &= "," not in cell
+    if len(shown) == 1:
+        return shown.pop()
+    return "." if point_by_default else None
+
+
+def read_number(cell: str, mark: str | None) -> float | None:
+    if cell.lower() in _NOT_MEASURED:
+        return None
+    readings = _readings(cell)
+    if mark in readings:
+        return readings[mark]
+    if not readings:
+        hint = "Write a plain number such as 1234.5, or leave the cell empty."
+        raise UsageError(f"cannot be '{printable(cell, 40)}'.", hint)
+    low, high = min(readings.values()), max(readings.values())
+    if low != high:
+        hint = f"Write {high:g} or {low:.4f}, or save the file with decimal points and no digit grouping."
+        raise UsageError(f"is '{cell}', which could be {low:g} or {high:g}.", hint)
+    return low
+
+
+def _readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark that fits it."""
+    readings = {}
+    for mark, notation in _NOTATIONS.items():
+        if match := notation.fullmatch(cell.removeprefix("'").replace("\u2212", "-")):
+            sign, whole, fraction, exponent = match.groups("")
+            digits = re.sub(r"\D", "", whole)
+            if digits == whole or not exponent:  # 1.234e-05 has no digit groups
+                readings[mark] = float(f"{sign}0{digits}.{fraction}0{exponent}")
+    return readings
