@@ -1,0 +1,5 @@
+description: The sum of each row.
+shapes:
+  - {rows: 64, cols: 300}
+  - {rows: 4096, cols: 8192}
+dtypes: [float32]

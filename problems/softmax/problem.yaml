@@ -1,0 +1,7 @@
+description: A numerically stable softmax over each row.
+shapes:
+  - {rows: 1823, cols: 781}
+  - {rows: 4096, cols: 1024}
+  - {rows: 4096, cols: 4096}
+  - {rows: 4096, cols: 12672}
+dtypes: [float32]
