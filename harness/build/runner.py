@@ -1,0 +1,75 @@
+"""Runs recipes, with a bound on the number of compilers across all of them."""
+
+import contextlib
+import shlex
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.build.recipe import Command, Recipe
+from harness.system.processes import Child, ForkServer
+
+_NICE = 10  # a judge that is timing gets the CPU first
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first command to fail. `code` is None when it ran out of time."""
+
+    command: Command
+    code: int | None
+    output: str
+
+
+@dataclass
+class Run:
+    """`seconds` sums each stage's longest command, so waiting for a free core is not in it."""
+
+    log: str = ""
+    seconds: float = 0.0
+    failure: Failure | None = None
+    children: list[Child] = field(default_factory=list)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Runner:
+    def __init__(self, compilers: ForkServer, jobs: int) -> None:
+        self._compilers = compilers
+        self._slots = threading.Semaphore(jobs)
+
+    def run(self, recipe: Recipe, folder: Path, timeout: float) -> Run:
+        for name, text in recipe.files.items():
+            (folder / name).write_bytes(text.encode(errors="surrogateescape"))
+        run = Run()
+        for stage in recipe.stages:
+            if not run.failure:
+                run.seconds += self._stage(stage, folder, max(timeout - run.seconds, 0.0), run)
+        return run
+
+    def _stage(self, commands: Sequence[Command], folder: Path, timeout: float, run: Run) -> float:
+        with ThreadPoolExecutor(len(commands)) as pool:
+            return max(list(pool.map(lambda command: self._command(command, folder, timeout, run), commands)))
+
+    def _command(self, command: Command, folder: Path, timeout: float, run: Run) -> float:
+        with self._slots:
+            with run.lock:
+                if run.failure:
+                    return 0.0
+                child = self._compilers.execute(command, folder, nice=_NICE)
+                run.children.append(child)
+            started, code = time.monotonic(), None
+            with child:
+                with contextlib.suppress(TimeoutError):
+                    code = child.wait(timeout)
+                with run.lock:
+                    run.children.remove(child)
+            with run.lock:
+                run.log += f"$ {shlex.join(command)}\n{child.output()}"
+                if code != 0 and not run.failure:
+                    run.failure = Failure(command, code, child.output())
+                    for sibling in run.children:
+                        sibling.kill()
+            return time.monotonic() - started

@@ -1,0 +1,211 @@
+"""Takes over torch's extension builds: torch writes the sources, the supervisor compiles, this loads."""
+
+import ctypes
+import functools
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils import _pytree, cpp_extension
+
+from harness.core.result import Finding, Status
+from harness.core.wire import Message
+
+_LOAD_INLINE = cpp_extension.load_inline
+_JIT_COMPILE = inspect.signature(cpp_extension._jit_compile)
+
+
+def describe_torch() -> dict[str, Any]:
+    """What the supervisor, which never imports torch, needs to compose torch's commands."""
+    # torch keeps the standard only as a literal in this function.
+    standard = re.search(
+        r"-std=c\+\+\d+", inspect.getsource(cpp_extension._write_ninja_file_to_build_library)
+    )
+    wheels = [folder for entry in sys.path if entry for folder in sorted(Path(entry).glob("nvidia/*"))]
+    homes = [Path(cpp_extension.CUDNN_HOME), *wheels] if cpp_extension.CUDNN_HOME else wheels
+
+    def folders(*names: str) -> list[str]:
+        return [str(home / name) for home in homes for name in names if (home / name).is_dir()]
+
+    return {
+        "version": str(torch.__version__),
+        "git_version": torch.version.git_version,
+        "cuda": torch.version.cuda,
+        "python": f"{sys.version} {sysconfig.get_config_var('SOABI')}",
+        "cxx_standard": standard[0] if standard else "-std=c++20",
+        "nvcc_flags": list(cpp_extension.COMMON_NVCC_FLAGS),
+        "include_paths": cpp_extension.include_paths(),
+        "python_include": sysconfig.get_path("include", scheme="posix_prefix"),
+        "library_path": cpp_extension.TORCH_LIB_PATH,
+        "cuda_include_paths": folders("include"),
+        "cuda_library_paths": folders("lib64", "lib"),
+    }
+
+
+class BuildFailure(RuntimeError):
+    """A RuntimeError, as torch raises, so that a candidate's own `except` behaves the same."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+
+
+class Extensions:
+    """`failures` keeps even those that the candidate caught. `guessed` says that a stub stood in for a call."""
+
+    def __init__(self, ask: Callable[[Message], Message], runnable: bool) -> None:
+        self.libraries: list[str] = []
+        self.failures: list[BuildFailure] = []
+        self.guessed = False
+        self._ask = ask
+        self._runnable = runnable
+        self._temp_folder = tempfile.gettempdir()
+        self._redirected: dict[str, str | None] = {}
+        self._loaded: dict[str, ModuleType] = {}
+
+    def install(self) -> None:
+        @functools.wraps(_LOAD_INLINE)
+        def load_inline(*args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(_LOAD_INLINE).bind(*args, **kwargs)
+            chosen = call.arguments.get("build_directory")
+            # Workers that share a folder would overwrite each other's main.cpp. A missing one fails as in torch.
+            if not chosen or os.path.isdir(chosen):
+                private = tempfile.mkdtemp(dir=self._temp_folder)
+                self._redirected[private] = os.path.abspath(chosen) if chosen else None
+                call.arguments["build_directory"] = private
+            return _LOAD_INLINE(*call.args, **call.kwargs)
+
+        vars(cpp_extension).update(
+            load_inline=load_inline,
+            _jit_compile=self._jit_compile,
+            # Both of these write into torch's own include folder.
+            _check_and_build_extension_h_precompiler_headers=lambda *_, **__: None,
+            remove_extension_h_precompiler_headers=lambda: None,
+        )
+
+    def _jit_compile(self, *args: Any, **kwargs: Any) -> ModuleType | str:
+        try:
+            request = self._request(_JIT_COMPILE.bind(*args, **kwargs).arguments)
+            reply = self._ask(request)
+            if error := reply.get("error"):
+                raise Finding(
+                    Status(error["status"]), error["reason"], error["message"], line=error.get("line")
+                )
+            return self._load(request["name"], reply["library"], request["is_python_module"])
+        except Finding as finding:
+            finding.details.setdefault("line", None)
+            self.failures.append(BuildFailure(finding))
+            raise self.failures[-1] from None
+
+    def _request(self, given: dict[str, Any]) -> Message:
+        paths = [os.path.abspath(path) for path in given["sources"]]
+        if given["is_standalone"] or given.get("with_sycl") or any(path.endswith(".sycl") for path in paths):
+            message = "standalone programs and SYCL are not built; use a C++ or CUDA extension"
+            raise Finding(Status.SKIPPED, "unsupported", message)
+        with_cuda = given["with_cuda"]
+        if with_cuda is None:
+            with_cuda = any(map(cpp_extension._is_cuda_file, paths))
+        flags = {key: list(given[f"extra_{key}"] or []) for key in ("cflags", "cuda_cflags", "ldflags")}
+        return flags | {
+            "name": given["name"],
+            "sources": [self._source(path) for path in paths],
+            "include_paths": [
+                os.path.abspath(str(path).strip()) for path in given["extra_include_paths"] or []
+            ],
+            "arch_flags": cpp_extension._get_cuda_arch_flags(flags["cuda_cflags"]) if with_cuda else [],
+            "with_cuda": bool(with_cuda),
+            "is_python_module": bool(given["is_python_module"]),
+            "temp_folder": self._temp_folder,
+        }
+
+    def _source(self, path: str) -> Message:
+        folder, name = os.path.split(path)
+        try:
+            text = Path(path).read_bytes().decode(errors="surrogateescape")
+        except OSError as error:
+            message = f"{path}: {error.strerror}; give source paths from Path(__file__).parent"
+            raise Finding(Status.COMPILE_ERROR, "missing_source", message) from None
+        return {"name": name, "text": text, "folder": self._redirected.get(folder, folder)}
+
+    def _load(self, name: str, library: str | None, is_python_module: bool) -> ModuleType | str:
+        """Loads even what will not be run, because only loading finds an undefined symbol."""
+        module = None
+        if library:
+            try:
+                if is_python_module:
+                    module = self._import(name, library)
+                else:
+                    torch.ops.load_library(library)
+            except (ImportError, OSError) as error:
+                text = str(error.__cause__ or error).replace(library, name)
+                if self._runnable or "libcuda.so" not in text:  # a missing driver matters only for running
+                    raise _load_failure(name, text) from None
+            if library not in self.libraries:
+                self.libraries.append(library)
+        if not is_python_module:
+            # Calls through torch.ops reach no stub, so what they do here proves nothing either.
+            self.guessed |= not (self._runnable and library)
+            return library or ""
+        return module if module and self._runnable else self._stub(name, module)
+
+    def _import(self, name: str, library: str) -> ModuleType:
+        if library not in self._loaded:
+            # pybind11 hands back the earlier module for a name it has seen. Only the part after the
+            # last dot has to match the library's PyInit function.
+            taken = any(module.__name__ == name for module in self._loaded.values())
+            unique = f"extension{len(self._loaded)}.{name}" if taken else name
+            spec = importlib.util.spec_from_file_location(unique, library)
+            assert spec and spec.loader
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            self._loaded[library] = module
+        return self._loaded[library]
+
+    def _stub(self, name: str, real: ModuleType | None) -> ModuleType:
+        def guess(*args: Any, **kwargs: Any) -> torch.Tensor | None:
+            self.guessed = True
+            leaves = _pytree.tree_leaves((args, kwargs))
+            return next((leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), None)
+
+        def attribute(key: str) -> Any:
+            if key.startswith("__"):
+                raise AttributeError(key)
+            value = getattr(real, key) if real else guess
+            return guess if callable(value) else value
+
+        stub = ModuleType(name)
+        vars(stub)["__getattr__"] = attribute
+        return stub
+
+
+def _load_failure(name: str, text: str) -> Finding:
+    if symbol := re.search(r"undefined symbol: ([^\s,]+)", text):
+        message = (
+            f"{name}: undefined symbol {_demangle(symbol[1])}; "
+            "define it with exactly the declared signature, or link its library in extra_ldflags"
+        )
+        return Finding(Status.COMPILE_ERROR, "undefined_symbol", message)
+    if "cannot open shared object" in text:
+        return Finding(Status.SKIPPED, "missing_library", f"{text}; install it, or add it to LD_LIBRARY_PATH")
+    hint = (
+        "; pass functions=[...], or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)"
+        if "PyInit" in text
+        else ""
+    )
+    return Finding(Status.COMPILE_ERROR, "load", f"{name} does not load: {text}{hint}")
+
+
+def _demangle(symbol: str) -> str:
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    readable = demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
+    return readable.decode() if readable else symbol
