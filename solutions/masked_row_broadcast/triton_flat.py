@@ -2,7 +2,7 @@
 
 Memory bounds the problem. A row of 44 would fill a block of 64 badly, so blocks ignore where rows end
 and every lane works out its own column. The width is a compile-time constant, which turns that
-division into a multiplication and lets Triton use 16-byte accesses.
+division into a multiplication.
 """
 
 import torch

@@ -1,0 +1,51 @@
+# Every setting, at its default. This file applies when no --config is given.
+# Precedence, weakest first: defaults, the config, a problem's problem.yaml, flags.
+
+# --- The whole run. A problem.yaml cannot set these. ---
+
+# auto (a GPU if there is one), cpu, cuda or cuda:N.
+device: auto
+# Builds at a time. null uses every core.
+jobs: null
+# Seconds allowed for one build.
+build_timeout: 600
+# true builds every extension with PyTorch's own headers instead of taking the fast path.
+stock_build: false
+# Size of the build cache, above which the entries unused for longest are removed.
+cache_limit_gb: 10
+# Files in problems/<name>/baselines/ to time beside the solutions, such as [unfused].
+baselines: []
+
+# --- Checking ---
+
+# Inputs and weights are drawn from this seed.
+seed: 42
+# Sets of inputs that each case is checked on.
+trials: 3
+# Seconds that a candidate may run before it is stopped. Building does not count.
+timeout: 60
+# An element is right when |output - expected| <= atol + rtol * |expected|.
+# Give a number, or one a dtype: {float32: 1e-4, float16: 1e-2}. null lets the judge choose.
+atol: null
+rtol: null
+# Where expected outputs come from. precise: the reference in higher precision, where that can run.
+# reference: the reference as written.
+truth: precise
+# The arithmetic that a candidate may use: native (that of the case's dtype), tf32, float16 or bfloat16.
+precision: native
+# The mode of both models: train, as a new nn.Module is, or eval.
+mode: train
+# With no GPU, Triton's interpreter checks only the cases with at most this many elements.
+interpreter_max_elements: 2000000
+
+# --- Timing ---
+
+# false checks without timing.
+timing: true
+# A round times both the reference and the candidate. More rounds narrow the speedup's interval.
+min_rounds: 5
+max_rounds: 20
+# Seconds of timing for one result, after which no round beyond min_rounds starts.
+timing_budget_s: 0.5
+# A difference smaller than this is a tie.
+min_effect_percent: 1
