@@ -18,7 +18,7 @@ class Ratio:
     high: float
 
     def verdict(self, min_effect_percent: float) -> str:
-        """`tie` unless the interval excludes 1 and the estimate is further from it than the minimum effect."""
+        """`tie` unless the interval excludes 1 and the estimate is past the minimum effect."""
         margin = 1 + min_effect_percent / 100
         if self.low > 1 and self.value > margin:
             return "faster"

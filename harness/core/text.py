@@ -33,7 +33,9 @@ def _read_bytes(path: Path, limit: int) -> bytes:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}.", "Check the path and its permissions.") from None
     if len(data) > limit:
-        raise UsageError(f"{path} is larger than the limit of {limit / 2**20:g} MiB.", "Is it the right file?")
+        raise UsageError(
+            f"{path} is larger than the limit of {limit / 2**20:g} MiB.", "Is it the right file?"
+        )
     return data
 
 

@@ -142,7 +142,9 @@ class ForkServer:
         """Forks a child that runs `module:function` on one end of a socket; returns the other end."""
         ours, theirs = socket.socketpair()
         with theirs:
-            return self._spawn({"entry": entry, "env": dict(env), "nice": nice}, None, [theirs.fileno()]), ours
+            return self._spawn(
+                {"entry": entry, "env": dict(env), "nice": nice}, None, [theirs.fileno()]
+            ), ours
 
     def execute(self, command: Sequence[str], folder: Path, nice: int = 0) -> Child:
         return self._spawn({"command": list(command), "env": {}, "nice": nice}, folder, [])

@@ -1,0 +1,102 @@
+"""The build stage: rehearses a candidate away from the GPU, and decides where it is judged."""
+
+import contextlib
+import time
+from functools import partial
+
+from harness.core.link import WorkerLink
+from harness.core.records import Case, digest
+from harness.core.result import Finding, Status
+from harness.engine.job import Job, Worker
+from harness.engine.session import Session
+
+# These do not depend on a GPU being there. Any other failure of a rehearsal may.
+_CERTAIN = ("syntax_error", "import_error", "no_model_new", "deadline")
+
+
+def prepare(job: Job, session: Session) -> Job:
+    job.device = "cuda" if session.gpu else "cpu"
+    if job.settled:
+        return job
+    if "triton" in job.source:
+        job.triton_folder = session.cache.triton_folder(digest(job.source_hash))
+    reports: dict[str, dict[str, int]] = {}
+    with contextlib.closing(Worker(session, job, "meta")) as worker:
+        try:
+            worker.await_ready()
+            reports = _rehearse(job, session, worker)
+        except Finding as finding:
+            finding = job.blame(worker.explain(finding))
+            if _is_certain(finding, job, session):
+                job.settle_all(finding)
+    _place(job, session, reports)
+    return job
+
+
+def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str, int]]:
+    settings = job.candidate.problem.settings
+    link = WorkerLink(worker.channel, partial(job.build, session.builder))
+    link.allow(settings.timeout)
+    loaded = link.ask("import", {"do": "load", **job.load_request(session)})
+    job.uses_triton = link.read(loaded, "triton", bool)
+    if not link.read(loaded, "compiles_late", bool):
+        return {}
+    reports = {}
+    started, compiled_before = time.monotonic(), _triton_kernels(job)
+    for case in job.cases:
+        link.allow(settings.timeout)
+        try:
+            reply = link.ask("build", {"do": "rehearse", "setup": job.setup(case, "meta")})
+            reports[case.name] = {
+                key: link.read(reply, key, int) for key in ("elements", "finished", "kernels")
+            }
+        except Finding as finding:
+            if finding.status not in (Status.COMPILE_ERROR, Status.SKIPPED):
+                break  # the judge's worker will show whether it is real
+            if _is_certain(finding, job, session):
+                job.settled[case.name] = job.blame(finding)
+    if compiled := _triton_kernels(job):
+        job.triton_s, job.triton_cached = time.monotonic() - started, compiled == compiled_before
+    return reports
+
+
+def _triton_kernels(job: Job) -> int:
+    return sum(1 for _ in job.triton_folder.glob("*/*.cubin")) if job.triton_folder else 0
+
+
+def _is_certain(finding: Finding, job: Job, session: Session) -> bool:
+    if (
+        finding.status in (Status.COMPILE_ERROR, Status.SKIPPED, Status.HARNESS_ERROR)
+        or finding.reason in _CERTAIN
+    ):
+        return True
+    return not session.gpu and any(build.kind == "cuda" for build in job.builds)
+
+
+def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> None:
+    """C++ that reads tensors on the host runs on the CPU. With no GPU, each row does what it can."""
+    if job.builds and all(build.host_only for build in job.builds) and not job.uses_triton:
+        job.device = "cpu"
+    elif not session.gpu and any(build.kind == "cuda" for build in job.builds):
+        failed = [build.fault for build in job.builds if build.fault]
+        job.settle_all(failed[0] if failed else _built(job, session))
+    elif not session.gpu and "triton" in job.backend:
+        job.interpreted = True
+        for case in job.cases:
+            if finding := _too_large(job, case, reports.get(case.name)):
+                job.settled.setdefault(case.name, finding)
+
+
+def _built(job: Job, session: Session) -> Finding:
+    message = "compiled for sm_{}{}; there is no GPU to run it on".format(*session.capability)
+    return Finding(Status.BUILT, "no_gpu", message)
+
+
+def _too_large(job: Job, case: Case, report: dict[str, int] | None) -> Finding | None:
+    limit = job.candidate.problem.settings.interpreter_max_elements
+    if report is None or report["elements"] <= limit:
+        return None
+    why = f"there is no GPU, and {report['elements']} elements are too many for Triton's interpreter"
+    if report["finished"] and report["kernels"]:
+        return Finding(Status.BUILT, "no_gpu", f"compiled; {why}")
+    return Finding(Status.SKIPPED, "no_gpu", f"{why}; raise interpreter_max_elements to try")

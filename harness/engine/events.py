@@ -1,0 +1,28 @@
+"""What the pipeline tells its caller as it goes. Events may come from several threads."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from harness.core.records import Candidate
+from harness.core.result import Result
+
+
+@dataclass(frozen=True)
+class Planned:
+    rows: int
+    already_done: int
+    environment: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Activity:
+    candidate: Candidate
+    stage: Literal["building", "waiting", "judging", "done"]
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Result
+
+
+Event = Planned | Activity | Finished

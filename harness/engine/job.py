@@ -1,0 +1,132 @@
+"""One candidate on its way through the pipeline."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.build.builder import Build, Builder
+from harness.core.errors import MachineError
+from harness.core.records import Candidate, Case
+from harness.core.result import Finding, Status
+from harness.core.wire import BadMessage, Channel, ChannelClosed, Message
+from harness.discover.backend import guess_backend, name_backend
+from harness.engine.session import Session
+from harness.system.processes import describe_exit
+
+_READY_TIMEOUT_S = 120
+
+
+@dataclass
+class Job:
+    """`settled` holds the cases, by name, whose outcome is known without the judge."""
+
+    candidate: Candidate
+    cases: list[Case]
+    source: str = ""
+    source_hash: str | None = None
+    triton_folder: Path | None = None
+    uses_triton: bool | None = None
+    device: str = "cpu"
+    interpreted: bool = False
+    builds: list[Build] = field(default_factory=list)
+    triton_s: float | None = None
+    triton_cached: bool = False
+    settled: dict[str, Finding] = field(default_factory=dict)
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def needs_judge(self) -> bool:
+        return any(case.name not in self.settled for case in self.cases)
+
+    @property
+    def backend(self) -> str:
+        kinds = [build.kind for build in self.builds] + ["triton"] * bool(self.uses_triton)
+        return name_backend(kinds) if kinds or self.uses_triton is not None else guess_backend(self.source)
+
+    @property
+    def build_path(self) -> str | None:
+        """The slowest path that anything in the file took."""
+        paths = {build.path for build in self.builds}
+        if self.triton_s is not None and not self.builds:
+            paths.add("cached" if self.triton_cached else "stock")
+        return next((path for path in ("stock", "fast", "cached") if path in paths), None)
+
+    @property
+    def build_s(self) -> float | None:
+        return sum(build.seconds for build in self.builds) + (self.triton_s or 0) if self.build_path else None
+
+    def settle_all(self, finding: Finding) -> None:
+        self.settled = {case.name: finding for case in self.cases} | self.settled
+
+    def build(self, builder: Builder, request: Message) -> Message:
+        """Answers a worker that calls load_inline."""
+        build = builder.build(request, self.source)
+        self.builds.append(build)
+        if build.log and build.log not in self.log:
+            self.log.append(build.log)
+        return build.reply
+
+    def blame(self, finding: Finding) -> Finding:
+        """A candidate is not at fault where the machine could not build it."""
+        faults = [build.fault for build in self.builds if build.fault]
+        return faults[0] if faults and finding.status is not Status.PROBLEM_ERROR else finding
+
+    def load_request(self, session: Session) -> Message:
+        return {
+            "path": str(self.candidate.path),
+            "source": self.source,
+            "interpreted": self.interpreted,
+            "capability": session.capability,
+        }
+
+    def setup(self, case: Case, device: str) -> Message:
+        problem = self.candidate.problem
+        return {
+            "reference": str(problem.reference),
+            "variables": case.variables,
+            "dtype": case.dtype,
+            "device": device,
+            "seed": problem.settings.seed,
+            "mode": problem.settings.mode,
+        }
+
+
+class Worker:
+    """A job's throw-away process. It runs no candidate code until it is asked to load."""
+
+    def __init__(self, session: Session, job: Job, device: str) -> None:
+        self._job = job
+        self._child, end = session.start("harness.worker.main:serve", device, job.triton_folder)
+        self.channel = Channel(end)
+        self._closed = False
+
+    def await_ready(self) -> None:
+        try:
+            self.channel.receive(_READY_TIMEOUT_S)
+        except (ChannelClosed, BadMessage, TimeoutError):
+            self.close()
+            last_words = self._child.output().strip()[-500:]
+            raise Finding(
+                Status.HARNESS_ERROR, "no_worker", f"a worker did not start: {last_words}"
+            ) from None
+
+    def explain(self, finding: Finding) -> Finding:
+        """Adds how the process ended to a finding that it died."""
+        if finding.reason == "died":
+            try:
+                code = self._child.wait(5)
+            except TimeoutError:
+                finding.message = "the worker closed its connection"
+            except MachineError as error:
+                return Finding(Status.HARNESS_ERROR, "no_worker", error.message)
+            else:
+                finding.reason = "signal" if code < 0 else "exit"
+                finding.message = f"the worker {describe_exit(code)}"
+        return finding
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._child.stop()
+            self.channel.close()
+            if output := self._child.output():
+                self._job.log.append(output)

@@ -1,0 +1,105 @@
+"""The judging stage: brings a judge and a worker together, and holds both to their deadlines."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from harness.core.records import Case
+from harness.core.result import Finding, Status
+from harness.core.wire import Channel, ChannelClosed, Message
+from harness.engine.job import Job, Worker
+from harness.engine.session import Session
+from harness.system.processes import Child, describe_exit
+
+_GRACE_S = 30
+
+
+class Judge:
+    """One device's judge process, replaced whenever it fails."""
+
+    def __init__(self, session: Session, device: str) -> None:
+        self._session = session
+        self._device = device
+        self._process: tuple[Child, Channel] | None = None
+
+    def start(self) -> tuple[Child, Channel]:
+        if self._process is None:
+            child, end = self._session.start("harness.judge.main:serve", self._device)
+            self._process = child, Channel(end)
+        return self._process
+
+    def close(self) -> None:
+        if self._process:
+            self._process[0].stop()
+            self._process[1].close()
+            self._process = None
+
+    def judge(self, job: Job, first_worker: Worker | None) -> Iterator[tuple[Case, dict[str, Any]]]:
+        """Each case's result fields. A worker serves case after case until something goes wrong in it."""
+        worker, loaded = first_worker, False
+        try:
+            for case in job.cases:
+                if case.name in job.settled:
+                    yield case, job.settled[case.name].to_fields()
+                    continue
+                started = time.monotonic()
+                worker = worker or Worker(self._session, job, self._device)
+                fields = self._row(job, case, worker, loaded)
+                loaded = Status(fields["status"]).may_be_timed
+                if not loaded or case is job.cases[-1]:
+                    worker.close()
+                    worker, loaded = None, False
+                yield case, fields | {"judge_s": time.monotonic() - started}
+        finally:
+            if worker:
+                worker.close()
+
+    def _row(self, job: Job, case: Case, worker: Worker, loaded: bool) -> dict[str, Any]:
+        try:
+            if not loaded:
+                worker.await_ready()
+            fields = self._converse(job, case, worker, loaded)
+            if Status(fields["status"]).may_be_timed:
+                return fields
+            job.log += [fields.pop("trace")] if "trace" in fields else []
+            finding = Finding(Status(fields.pop("status")), **fields)
+        except Finding as raised:
+            finding = raised
+        finding = job.blame(worker.explain(finding))
+        if finding.status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
+            self.close()  # its CUDA context may be spoilt
+        elif finding.details.get("phase") == "import":
+            job.settle_all(finding)
+        return finding.to_fields()
+
+    def _converse(self, job: Job, case: Case, worker: Worker, loaded: bool) -> Message:
+        child, channel = self.start()
+        problem = job.candidate.problem
+        request = {
+            "load": None if loaded else job.load_request(self._session),
+            "setup": job.setup(case, self._device),
+            "settings": asdict(problem.settings),
+            "problem_hash": problem.content_hash,
+            "interpreted": job.interpreted,
+        }
+        patience_s, turn = problem.settings.timeout + _GRACE_S, "reference"
+        try:
+            channel.send(request, [worker.channel.fileno()], patience_s)
+            while "row" not in (message := channel.receive(patience_s)):
+                if "build" in message:
+                    channel.send(job.build(self._session.builder, message["build"]))
+                turn = message.get("turn", turn)
+            return dict(message["row"])
+        except TimeoutError:
+            what = f"gave no answer within {patience_s:g} s; --timeout allows more"
+        except ChannelClosed:
+            what = "closed its connection"
+            with contextlib.suppress(TimeoutError):
+                what = describe_exit(child.wait(5))
+        job.log.append(child.output())
+        if turn == "reference":
+            message_text = f"{problem.reference}: the process that runs it {what}"
+            raise Finding(Status.PROBLEM_ERROR, "reference_failed", message_text, phase="reference")
+        raise Finding(Status.HARNESS_ERROR, "no_judge", f"the judge {what}")

@@ -1,0 +1,161 @@
+"""discover -> build -> judge -> store. Start here to follow a candidate from its file to its rows."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import Any
+
+from harness.core.errors import UsageError
+from harness.core.records import Candidate, Case, digest
+from harness.core.result import Finding, Result, Status
+from harness.core.settings import Settings
+from harness.core.text import printable, read_source
+from harness.engine.building import prepare
+from harness.engine.events import Activity, Event, Finished, Planned
+from harness.engine.job import Job, Worker
+from harness.engine.judging import Judge
+from harness.engine.session import Session
+from harness.store.run_folder import RunFolder
+
+_WINDOW = 128  # candidates in flight, which bounds the supervisor's memory
+_WORKERS_AHEAD = 3  # a CUDA context takes about as long to make as a small candidate to judge
+
+
+def run(
+    candidates: Sequence[Candidate], settings: Settings, folder: RunFolder, on_event: Callable[[Event], None]
+) -> None:
+    with Session(settings) as session:
+        environment = session.environment()
+        folder.write_environment(environment)
+        rows = sum(len(candidate.problem.cases) for candidate in candidates)
+        left = sum(len(job.cases) for job in _unfinished(candidates, folder))
+        on_event(Planned(rows, rows - left, environment))
+        with contextlib.closing(_Pipeline(session, folder, on_event)) as pipeline:
+            pipeline.run(_unfinished(candidates, folder))
+        session.cache.trim()
+
+
+def _unfinished(candidates: Sequence[Candidate], folder: RunFolder) -> Iterator[Job]:
+    for candidate in candidates:
+        problem = candidate.problem
+        job = Job(candidate, list(problem.cases))
+        try:
+            job.source = read_source(candidate.path)
+            job.source_hash = digest(job.source)
+        except UsageError as error:
+            job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
+        job.cases = [
+            case
+            for case in job.cases
+            if not folder.is_done(
+                (problem.name, candidate.name, case.name), job.source_hash, problem.content_hash
+            )
+        ]
+        if job.cases:
+            yield job
+
+
+class _Pipeline:
+    """Builds run on all cores. The GPU takes candidates one at a time as their builds finish; the CPU
+    takes its own only when no compiler is running, since they would share the cores being timed."""
+
+    def __init__(self, session: Session, folder: RunFolder, on_event: Callable[[Event], None]) -> None:
+        self._session = session
+        self._folder = folder
+        self._emit = on_event
+        self._pool = ThreadPoolExecutor(session.jobs)
+        self._judges = {device: Judge(session, device) for device in ("cpu", "cuda")}
+        self._building: list[Future[Job]] = []
+        self._waiting: dict[str, deque[Job]] = {"cpu": deque(), "cuda": deque()}
+        self._workers: dict[int, Worker] = {}
+
+    def run(self, jobs: Iterator[Job]) -> None:
+        _ = self._session.builder  # made once, before the threads need it
+        if self._session.gpu:
+            self._judges["cuda"].start()
+        while True:
+            in_flight = len(self._building) + sum(map(len, self._waiting.values()))
+            self._building += [
+                self._pool.submit(self._build, job) for job in islice(jobs, _WINDOW - in_flight)
+            ]
+            self._collect_builds()
+            if self._waiting["cuda"]:
+                self._judge_on_gpu()
+            elif self._building:
+                wait(self._building, return_when=FIRST_COMPLETED)
+            elif self._waiting["cpu"]:
+                while self._waiting["cpu"]:
+                    self._judge(self._waiting["cpu"].popleft())
+            elif (job := next(jobs, None)) is not None:
+                self._building.append(self._pool.submit(self._build, job))
+            else:
+                return
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._session.kill_children()
+        self._pool.shutdown()
+        for closable in (*self._workers.values(), *self._judges.values()):
+            closable.close()
+
+    def _build(self, job: Job) -> Job:
+        self._emit(Activity(job.candidate, "building"))
+        prepare(job, self._session)
+        self._emit(Activity(job.candidate, "waiting"))
+        return job
+
+    def _collect_builds(self) -> None:
+        for future in [future for future in self._building if future.done()]:
+            self._building.remove(future)
+            job = future.result()
+            if job.needs_judge:
+                self._waiting[job.device].append(job)
+            else:
+                self._judge(job)
+
+    def _judge_on_gpu(self) -> None:
+        assert self._session.gpu
+        with self._session.gpu.lock():
+            for job in islice(self._waiting["cuda"], _WORKERS_AHEAD):
+                if id(job) not in self._workers:
+                    self._workers[id(job)] = Worker(self._session, job, "cuda")
+            self._judge(self._waiting["cuda"].popleft())
+
+    def _judge(self, job: Job) -> None:
+        self._emit(Activity(job.candidate, "judging"))
+        log = None
+        for case, fields in self._judges[job.device].judge(job, self._workers.pop(id(job), None)):
+            log = self._write_log(job) or log
+            result = self._result(job, case, fields | {"log": log})
+            self._folder.append(result)
+            self._emit(Finished(result))
+        self._write_log(job)
+        self._emit(Activity(job.candidate, "done"))
+
+    def _write_log(self, job: Job) -> str | None:
+        text, job.log = "\n".join(job.log), []
+        if not text.strip():
+            return None
+        return self._folder.write_log(
+            job.candidate.problem.name, job.candidate.name, printable(text, len(text))
+        )
+
+    def _result(self, job: Job, case: Case, fields: dict[str, Any]) -> Result:
+        candidate = job.candidate
+        return Result(
+            problem=candidate.problem.name,
+            solution=candidate.name,
+            case=case.name,
+            backend=job.backend,
+            device=self._session.device_label(job.device),
+            device_name=self._session.device_name(job.device),
+            build_s=job.build_s,
+            build_path=job.build_path,
+            role=candidate.role,
+            file=str(candidate.path),
+            source_hash=job.source_hash,
+            problem_hash=candidate.problem.content_hash,
+            **fields,
+        )

@@ -1,0 +1,145 @@
+"""The processes and the machine facts that one run shares."""
+
+import contextlib
+import os
+import platform
+import socket
+import tempfile
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness.build.builder import Builder
+from harness.build.cache import BuildCache
+from harness.core.errors import MachineError, UsageError
+from harness.core.settings import Settings
+from harness.core.version import __version__
+from harness.system.gpus import Gpu, choose_gpu
+from harness.system.paths import cache_root
+from harness.system.processes import Child, ForkServer
+from harness.system.toolchain import NO_CXX, NO_NVCC, find_toolchain
+
+_DEFAULT_CAPABILITY = (9, 0)  # what a machine with no GPU compiles for
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.jobs = settings.jobs or len(os.sched_getaffinity(0))
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> "Session":
+        with contextlib.ExitStack() as exits:
+            self._offered_gpu = choose_gpu(self.settings.device)
+            self.cache = BuildCache(cache_root(), self.settings.cache_limit_gb)
+            scratch = Path(exits.enter_context(tempfile.TemporaryDirectory("", "kernelgauge-", None, True)))
+            self.toolchain = find_toolchain()
+            env = self._child_environment()
+            self._server = ForkServer(scratch, env, "harness.worker.main:warm_up")
+            exits.callback(self._server.close)
+            # A second server without torch, since forking a small process is much quicker.
+            self._compilers = ForkServer(scratch, env)
+            exits.callback(self._compilers.close)
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def kill_children(self) -> None:
+        """Wakes every thread that waits for a child."""
+        self._server.close()
+        self._compilers.close()
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        if self._offered_gpu and self._torch["cuda"] is None:
+            if self.settings.device != "auto":
+                raise UsageError(
+                    "This torch is built without CUDA.", "Install a CUDA build, or pass --device cpu."
+                )
+            return None
+        return self._offered_gpu
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self._offered_gpu.capability if self._offered_gpu else _DEFAULT_CAPABILITY
+
+    @cached_property
+    def builder(self) -> Builder:
+        return Builder(self.toolchain, self._torch, self._compilers, self.cache, self.settings)
+
+    @property
+    def _torch(self) -> dict[str, Any]:
+        return dict(self._server.facts()["torch"])
+
+    def start(
+        self, entry: str, device: str, triton_folder: Path | None = None
+    ) -> tuple[Child, socket.socket]:
+        """Forks a judge or a worker. Only one whose device is cuda sees the GPU."""
+        env = {"KERNELGAUGE_DEVICE": device}
+        if device != "cuda":
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        if triton_folder:
+            env["TRITON_CACHE_DIR"] = str(triton_folder)
+        return self._server.call(entry, env, nice=10 if device == "meta" else 0)
+
+    def device_label(self, device: str) -> str:
+        return f"cuda:{self.gpu.index}" if self.gpu and device == "cuda" else "cpu"
+
+    def device_name(self, device: str) -> str:
+        return self.gpu.name if self.gpu and device == "cuda" else _cpu_name()
+
+    def environment(self) -> dict[str, Any]:
+        nvcc, cxx = self.toolchain.nvcc, self.toolchain.cxx
+        notes = [note for note, tool in ((NO_NVCC, nvcc), (NO_CXX, cxx)) if tool is None]
+        if self._offered_gpu and not self.gpu:
+            notes.append("there is a GPU, but this torch is built without CUDA; install a CUDA build")
+        if self.gpu and "," in self.settings.device:
+            notes.append(f"a run uses one GPU; this one uses cuda:{self.gpu.index}")
+        return {
+            "kernelgauge": __version__,
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "cpu": _cpu_name(),
+            "cores": len(os.sched_getaffinity(0)),
+            "torch": self._torch["version"],
+            "torch_cuda": self._torch["cuda"],
+            "triton": self._server.facts()["triton"],
+            "nvcc": nvcc and nvcc.version,
+            "cuda_home": self.toolchain.cuda_home,
+            "cxx": cxx and cxx.version,
+            "gpu": self.gpu and asdict(self.gpu),
+            "device": self.device_label("cuda"),
+            "cache": str(cache_root()),
+            "notes": notes,
+        }
+
+    def _child_environment(self) -> dict[str, str]:
+        env = dict(os.environ)
+        env.pop("TRITON_INTERPRET", None)
+        env.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}+PTX".format(*self.capability))
+        if "PYTHONPATH" in env:  # children run in folders of their own
+            env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, env["PYTHONPATH"].split(os.pathsep)))
+        if self.toolchain.cuda_home:
+            env["CUDA_HOME"] = self.toolchain.cuda_home
+        try:
+            driver_cache = self.cache.triton_folder("driver")
+        except OSError as error:
+            hint = "Set KERNELGAUGE_CACHE to a folder you can write to."
+            raise MachineError(f"Cannot use the cache at {cache_root()}: {error.strerror}.", hint) from None
+        return env | {
+            "CUDA_VISIBLE_DEVICES": self._offered_gpu.uuid if self._offered_gpu else "",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU before a fork spoils it after
+            "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder
+            "TRITON_CACHE_DIR": str(driver_cache),
+        }
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        for line in info:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

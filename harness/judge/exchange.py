@@ -1,0 +1,132 @@
+"""Hands one trial's inputs to the worker, and checks what comes back."""
+
+from typing import Any
+
+import torch
+
+from harness.core.link import WorkerLink
+from harness.core.wire import Message
+from harness.judge.checks import check_structure, check_value, incorrect
+from harness.judge.closeness import same_bytes
+from harness.judge.reference import Expectation, Reference
+from harness.runtime.arena import Arena
+from harness.runtime.trees import decode, dtype_name, encode, raw_bytes, tensors_in
+
+_ALIGNMENT = 512
+_GUARD_BYTES = 8192
+_POISON = 0xFF  # NaN in every float type, so a read outside an input spoils the result
+
+
+class Exchange:
+    """Inputs lie in the arena between guard bands, and the outputs after them."""
+
+    def __init__(self, link: WorkerLink, reference: Reference) -> None:
+        self.link = link
+        self.reference = reference
+        self._arena: Arena | None = None
+        self._shared = False
+        self._layout: Message = {}
+
+    def close(self) -> None:
+        if self._arena:
+            self._arena.close()
+            self._arena = None
+
+    @property
+    def arena(self) -> Arena:
+        assert self._arena is not None, "stage() comes first"
+        return self._arena
+
+    def stage(self, expectation: Expectation) -> None:
+        """Writes the inputs and wipes everything else."""
+        inputs, end = tensors_in(expectation.inputs), _GUARD_BYTES
+        paths = [path for path, each in expectation.descriptions.items() if each["kind"] == "tensor"]
+        slots = []
+        for tensor in inputs + [expectation.values[path] for path in paths]:
+            size = raw_bytes(tensor).numel()
+            shape = {
+                "shape": list(tensor.shape),
+                "strides": tensor.stride(),
+                "dtype": dtype_name(tensor.dtype),
+            }
+            slots.append({"offset": end, "bytes": size, **shape})
+            end += -(-size // _ALIGNMENT) * _ALIGNMENT + _GUARD_BYTES
+        if not self._arena or self._arena.size < end:
+            self.close()
+            _make_room(2 * end)
+            self._arena, self._shared = Arena(end, self.reference.setup.device), False
+        self.arena.data.fill_(_POISON)
+        for tensor, slot in zip(inputs, slots, strict=False):
+            self._region(slot).copy_(raw_bytes(tensor))
+        self.arena.push()
+        order = {id(tensor): index for index, tensor in enumerate(inputs)}
+        self._layout = {
+            "tree": encode(expectation.inputs, lambda tensor: order[id(tensor)]),
+            "inputs": slots[: len(inputs)],
+            "outputs": dict(zip(paths, slots[len(inputs) :], strict=True)),
+            "seed": expectation.trial.seed,
+        }
+
+    def staged_inputs(self) -> list[Any]:
+        return list(decode(self._layout["tree"], [self.arena.view(slot) for slot in self._layout["inputs"]]))
+
+    def ask(self, phase: str, request: Message) -> Message:
+        """Sends a request that works on the staged inputs."""
+        self.arena.push()
+        _make_room(2 * self.arena.size)
+        if not self._shared:
+            self.link.ask(phase, {"do": "attach", **self.arena.describe()}, [self.arena.fd])
+            self._shared = True
+        reply = self.link.ask(phase, request | {"layout": self._layout})
+        self.arena.pull()
+        return reply
+
+    def check(self, reply: Message, expectation: Expectation) -> float:
+        """Every check on one call. Returns the largest error."""
+        outputs = self.link.read(reply, "outputs", dict)
+        described = {path: self.link.read(outputs, path, dict) for path in outputs}
+        check_structure(described, expectation)
+        self._check_guards()
+        errors = [0.0]
+        for path, description in described.items():
+            slot = self._layout["outputs"].get(path)
+            actual = self.arena.view(slot) if slot else description.get("value")
+            errors.append(check_value(path, actual, expectation, self.reference))
+        self._check_inputs(expectation)
+        return max(errors)
+
+    def _check_inputs(self, expectation: Expectation) -> None:
+        """Catches an input used as scratch, and one that the reference updates but the candidate does not."""
+        for index, original in enumerate(tensors_in(expectation.inputs)):
+            slot = self._layout["inputs"][index]
+            untouched = same_bytes(self._region(slot), raw_bytes(original))
+            if index not in expectation.changed_inputs:
+                if not untouched:
+                    raise incorrect(
+                        "input_changed", f"input {index} was changed; the reference leaves it alone"
+                    )
+            elif not (untouched and index in expectation.returned_inputs):
+                check_value(f"input {index}", self.arena.view(slot), expectation, self.reference)
+
+    def _check_guards(self) -> None:
+        """Catches a write just outside an input."""
+        half = _GUARD_BYTES // 2
+        for index, slot in enumerate(self._layout["inputs"]):
+            start, end = slot["offset"], slot["offset"] + slot["bytes"]
+            bands = torch.stack(
+                [self.arena.data[start - half : start], self.arena.data[end : end + half]]
+            ).cpu()
+            for side, band in zip(("before", "after"), bands, strict=True):
+                if (band != _POISON).any():
+                    raise incorrect("out_of_bounds", f"memory just {side} input {index} was written")
+
+    def _region(self, slot: Message) -> torch.Tensor:
+        return self.arena.data[slot["offset"] : slot["offset"] + slot["bytes"]]
+
+
+def _make_room(size: int) -> None:
+    """Gives the judge's unused GPU memory back when the worker might need it. Doing so always is slow."""
+    if torch.cuda.is_initialized():
+        total = torch.cuda.get_device_properties(0).total_memory
+        if torch.cuda.memory_reserved() + size > total // 2:
+            torch.cuda.empty_cache()

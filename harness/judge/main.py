@@ -1,0 +1,114 @@
+"""The judge's process: takes rows from the supervisor, one at a time."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.core.link import WorkerLink
+from harness.core.records import digest
+from harness.core.result import Finding, Status
+from harness.core.settings import Settings
+from harness.core.text import printable
+from harness.core.wire import Channel, Message
+from harness.judge.exchange import Exchange
+from harness.judge.reference import Reference
+from harness.judge.verdict import judge_row
+from harness.runtime.models import Setup
+
+_KEPT_SHARE_OF_MEMORY = 0.1
+_MAX_REFERENCES = 32
+
+
+class _ReportingLink(WorkerLink):
+    """Tells the supervisor whose turn it is, so that it can tell a stuck reference from a stuck worker."""
+
+    def __init__(self, worker: Channel, supervisor: Channel) -> None:
+        super().__init__(worker, self._request_build)
+        self._supervisor = supervisor
+
+    def ask(self, phase: str, request: Message, fds: Sequence[int] = ()) -> Message:
+        self._supervisor.send({"turn": "worker"})
+        reply = super().ask(phase, request, fds)
+        self._supervisor.send({"turn": "reference"})
+        return reply
+
+    def _request_build(self, request: Message) -> Message:
+        self._supervisor.send({"build": request})
+        return self._supervisor.receive()
+
+
+class _Judge:
+    def __init__(self, device: str) -> None:
+        self._references: dict[str, Reference] = {}
+        if device == "cuda":
+            memory = torch.cuda.mem_get_info()[1]
+        else:
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._budget_bytes = int(_KEPT_SHARE_OF_MEMORY * memory)
+
+    def judge(self, job: Message, link: WorkerLink) -> dict[str, Any]:
+        try:
+            settings = Settings(**job["settings"])
+            link.allow(settings.timeout)
+            if job["load"]:
+                link.ask("import", {"do": "load", **job["load"]})
+            reference = self._reference(job, settings)
+            with contextlib.closing(Exchange(link, reference)) as exchange:
+                return judge_row(exchange, job["interpreted"])
+        except Finding as finding:
+            return finding.to_fields()
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            message = f"the case needs more memory than the judge has: {str(error).partition('. GPU')[0]}"
+            return Finding(Status.HARNESS_ERROR, "out_of_memory", message).to_fields()
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}"
+            return Finding(Status.HARNESS_ERROR, "internal", message).to_fields() | {
+                "trace": traceback.format_exc()
+            }
+
+    def _reference(self, job: Message, settings: Settings) -> Reference:
+        key = digest(job["problem_hash"], job["setup"], job["settings"])
+        reference = self._references.pop(key, None)
+        while self._references and (
+            len(self._references) >= _MAX_REFERENCES
+            or sum(each.held_bytes() for each in self._references.values()) > self._budget_bytes
+        ):
+            del self._references[next(iter(self._references))]
+        _forget_helpers(Path(job["setup"]["reference"]).parent)
+        self._references[key] = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
+        return self._references[key]
+
+
+def _forget_helpers(folder: Path) -> None:
+    """Two problems may each have a helper module of the same name beside their reference."""
+    for earlier in _problem_folders - {str(folder)}:
+        with contextlib.suppress(ValueError):
+            sys.path.remove(earlier)
+        for helper in Path(earlier).glob("*.py"):
+            if getattr(sys.modules.get(helper.stem), "__file__", None) == str(helper):
+                del sys.modules[helper.stem]
+    _problem_folders.clear()
+    _problem_folders.add(str(folder))
+
+
+_problem_folders: set[str] = set()
+
+
+def serve(fd: int) -> None:
+    supervisor = Channel(fd, accept_fds=True)
+    device = os.environ["KERNELGAUGE_DEVICE"]
+    torch.set_grad_enabled(False)
+    judge = _Judge(device)
+    while True:
+        job = supervisor.receive()
+        with contextlib.closing(Channel(supervisor.take_fds()[0])) as worker:
+            fields = judge.judge(job, _ReportingLink(worker, supervisor))
+        if "message" in fields:
+            fields["message"] = printable(fields["message"])
+        supervisor.send({"row": fields})

@@ -1,0 +1,213 @@
+"""One case's reference model, and what it gives on each trial."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness.core.result import Finding, Status
+from harness.core.settings import Settings
+from harness.judge.closeness import outside, same_bytes
+from harness.judge.tolerance import bounds_for, magnitude
+from harness.judge.trials import Trial
+from harness.runtime.models import Setup, cast_floats, line_in, seed_all
+from harness.runtime.trees import (
+    clone_exactly,
+    count_bytes,
+    describe,
+    encode,
+    flatten,
+    map_tensors,
+    raw_bytes,
+    tensors_in,
+)
+
+
+@dataclass
+class Expectation:
+    """`values` has the outputs by path, and under "input N" each input that the reference changed."""
+
+    trial: Trial
+    inputs: list[Any]
+    values: dict[str, Any]
+    descriptions: dict[str, dict[str, Any]]
+    changed_inputs: list[int]
+    returned_inputs: list[int]
+    random: bool
+    model: Any
+    scales: dict[str, float] = field(default_factory=dict)
+    truth: dict[str, Any] | None = None
+
+    def scale(self, path: str) -> float:
+        if path not in self.scales:
+            self.scales[path] = magnitude(as_real(self.values[path]))
+        return self.scales[path]
+
+
+def as_real(value: Any) -> torch.Tensor:
+    """Any comparable leaf as a real tensor. A Python float is held to float32's precision."""
+    tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class Reference:
+    """Keeps expectations for the problem's next candidates, up to `budget_bytes`."""
+
+    def __init__(self, setup: Setup, settings: Settings, budget_bytes: int) -> None:
+        self.setup = setup
+        self.settings = settings
+        self._budget_bytes = budget_bytes
+        self._kept: dict[Trial, Expectation] = {}
+        with self.blamed():
+            self._module = setup.load_reference()
+            self.model = setup.make_model(self._module, self._module.Model)
+            first = self._evaluate(Trial(setup.seed), self.model)
+            self.stateful = not self._repeats(first)
+        self.repeatable = not (self.stateful or first.random)
+        self._keep(first)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An exception in here is the problem's fault."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError, Finding):
+            raise
+        except (Exception, SystemExit) as error:
+            line = line_in(error, self.setup.reference)
+            where = self.setup.reference + (f":{line}" if line else "")
+            message = f"{where}: {type(error).__name__}: {error}"
+            raise Finding(Status.PROBLEM_ERROR, "reference_failed", message, phase="reference") from error
+
+    def held_bytes(self) -> int:
+        weights = self.model.state_dict() if isinstance(self.model, torch.nn.Module) else {}
+        return count_bytes(
+            [weights, [[each.inputs, each.values, each.truth] for each in self._kept.values()]]
+        )
+
+    def restart(self) -> None:
+        """A model that keeps state starts afresh with each candidate, and then sees the same calls."""
+        if self.stateful:
+            with self.blamed():
+                self.model = self.setup.make_model(self._module, self._module.Model)
+
+    def expect(self, trial: Trial) -> Expectation:
+        if trial in self._kept:
+            return self._kept[trial]
+        with self.blamed():
+            before = _copy(self.model) if self.stateful else self.model
+            expectation = self._evaluate(trial, self.model)
+        expectation.model = before
+        self._keep(expectation)
+        return expectation
+
+    def truth(self, expectation: Expectation) -> dict[str, Any]:
+        """The same values in float64, else in float32 without TF32; empty if neither can be had.
+
+        It is slow, so it is made only once a candidate differs from the reference.
+        """
+        if expectation.truth is None:
+            expectation.truth = {}
+            usable = self.settings.truth == "precise" and expectation.model is not None
+            for dtype in (torch.float64, torch.float32) if usable else ():
+                with contextlib.suppress(Exception), _without_tf32():
+                    expectation.truth = self._evaluate_in(dtype, expectation)
+                    break
+        return expectation.truth
+
+    def _keep(self, expectation: Expectation) -> None:
+        size = count_bytes([expectation.inputs, expectation.values])
+        if not self.stateful and (not self._kept or self.held_bytes() + size <= self._budget_bytes):
+            self._kept[expectation.trial] = expectation
+
+    def _evaluate(self, trial: Trial, model: Any) -> Expectation:
+        inputs = self.setup.make_inputs(self._module, trial.seed)
+        encode(inputs, lambda _: 0)  # refuses what cannot be sent to a worker
+        private = map_tensors(clone_exactly, inputs)
+        seed_all(trial.seed)
+        random_state = _random_state()
+        outputs = flatten(model(*private))
+        after = tensors_in(private)
+        pairs = enumerate(zip(tensors_in(inputs), after, strict=True))
+        changed = [i for i, (old, new) in pairs if not same_bytes(raw_bytes(old), raw_bytes(new))]
+        addresses = {tensor.data_ptr() for tensor in tensors_in(outputs)}
+        descriptions = {path: describe(leaf) for path, leaf in outputs.items()}
+        for path, description in descriptions.items():
+            if description["kind"] not in ("tensor", "scalar", "empty list"):
+                raise TypeError(f"{path} is a {description['kind']}; return dense tensors or numbers")
+        values = outputs | {f"input {i}": after[i] for i in changed}
+        return Expectation(
+            trial=trial,
+            inputs=inputs,
+            # A copy, since an output may be a view of a buffer that the next call changes.
+            values=map_tensors(self._snapshot, values),
+            descriptions=descriptions,
+            changed_inputs=changed,
+            returned_inputs=[i for i in changed if after[i].data_ptr() in addresses],
+            random=not torch.equal(random_state, _random_state()),
+            model=model,
+        )
+
+    def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to(self.setup.device, copy=True, memory_format=torch.contiguous_format)
+
+    def _evaluate_in(self, dtype: torch.dtype, expectation: Expectation) -> dict[str, Any]:
+        model = copy.deepcopy(expectation.model)
+        cast_floats(model, dtype)
+        inputs = map_tensors(
+            lambda t: t.to(dtype, copy=True) if t.is_floating_point() else t.clone(), expectation.inputs
+        )
+        seed_all(expectation.trial.seed)
+        values = flatten(model(*inputs))
+        values |= {f"input {i}": tensors_in(inputs)[i] for i in expectation.changed_inputs}
+        if expectation.random and dtype is torch.float64:
+            raise ValueError("random draws depend on the dtype")
+        truth = {}
+        for path, plain in expectation.values.items():
+            if isinstance(plain, torch.Tensor) and values[path].shape == plain.shape:
+                narrow = plain.is_floating_point() and plain.element_size() < 4
+                truth[path] = (
+                    values[path].to(plain.device, torch.float32 if narrow else plain.dtype).contiguous()
+                )
+        return truth
+
+    def _repeats(self, first: Expectation) -> bool:
+        seed_all(first.trial.seed)
+        again = flatten(self.model(*map_tensors(clone_exactly, first.inputs)))
+        for path, description in first.descriptions.items():
+            if describe(again.get(path)) != description:
+                return False
+            if description["kind"] == "tensor":
+                old = as_real(first.values[path])
+                new = as_real(again[path]).to(old.device)
+                bounds = bounds_for(old.dtype, first.scale(path), Settings())
+                if not torch.equal(new, old) and outside(new, old, bounds).any():
+                    return False
+        return True
+
+
+def _copy(model: Any) -> Any:
+    try:
+        return copy.deepcopy(model)
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _random_state() -> torch.Tensor:
+    return torch.cat([each.get_state() for each in (torch.default_generator, *torch.cuda.default_generators)])
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    switches = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision

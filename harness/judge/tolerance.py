@@ -1,0 +1,54 @@
+"""How far a value may be from the expected one. docs/verdicts.md states the rule."""
+
+from dataclasses import dataclass
+
+import torch
+
+from harness.core.settings import Settings, Tolerance
+from harness.runtime.trees import dtype_name
+
+RELATIVE = {"float64": 1e-8, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
+_OTHER_FLOATS = 0.15  # the 8-bit kinds: one step of their grid
+_SAMPLE = 2**16
+
+
+@dataclass(frozen=True)
+class Bounds:
+    atol: float
+    rtol: float
+
+
+def typical_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Finite values from all over a tensor, on the CPU."""
+    flat = tensor.reshape(-1)
+    if flat.numel() > _SAMPLE:
+        places = torch.randint(flat.numel(), (_SAMPLE,), generator=torch.Generator().manual_seed(0))
+        flat = flat[places.to(flat.device)]
+    values = flat.cpu().double()
+    return values[values.isfinite()]
+
+
+def magnitude(tensor: torch.Tensor) -> float:
+    """The median size of the values that are not zero: neither outliers nor sparsity move it."""
+    sizes = typical_values(tensor).abs()
+    sizes = sizes[sizes > 0]
+    return float(sizes.median()) if sizes.numel() else 0.0
+
+
+def bounds_for(dtype: torch.dtype, scale: float, settings: Settings, allowance: float = 0.0) -> Bounds:
+    """Integers and booleans must be exact. Explicit settings win over everything computed."""
+    if not dtype.is_floating_point:
+        return Bounds(0.0, 0.0)
+    name = dtype_name(dtype)
+    relative = max(RELATIVE.get(name, _OTHER_FLOATS), RELATIVE.get(settings.precision, 0.0))
+    # Kernels may flush denormals to zero; float16's are large, and are kept by the hardware.
+    floor = 2.0**-24 if dtype is torch.float16 else torch.finfo(dtype).tiny
+    atol, rtol = _explicit(settings.atol, name), _explicit(settings.rtol, name)
+    return Bounds(
+        max(relative * scale + allowance, floor) if atol is None else atol,
+        relative if rtol is None else rtol,
+    )
+
+
+def _explicit(tolerance: Tolerance, dtype: str) -> float | None:
+    return tolerance.get(dtype) if isinstance(tolerance, dict) else tolerance

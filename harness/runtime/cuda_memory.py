@@ -1,0 +1,86 @@
+"""GPU memory that two processes share through a file descriptor.
+
+torch's own CUDA IPC exports a whole allocator segment, with whatever else lies in it. This is one
+dedicated allocation, and a descriptor crosses namespaces.
+"""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+
+_PINNED = _ON_DEVICE = _POSIX_FD = 1
+_READ_WRITE = 3
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+class _Properties(ctypes.Structure):
+    """CUmemAllocationProp."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("handle_types", c_int),
+        ("location_type", c_int),
+        ("location_id", c_int),
+        ("windows_only", c_void_p),
+        ("flags", c_uint64),
+    )
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if code := getattr(_driver(), name)(*arguments):
+        kind = torch.OutOfMemoryError if code == 2 else DriverError
+        raise kind(f"{name} failed with CUDA error {code}")
+
+
+class SharedGpuMemory:
+    """Makes an allocation of at least `size` bytes, or maps the one that `fd` stands for."""
+
+    def __init__(self, size: int, fd: int | None = None) -> None:
+        torch.cuda.synchronize()  # makes the context current
+        properties, handle, step = _Properties(_PINNED, _POSIX_FD, _ON_DEVICE, 0), c_uint64(), c_size_t()
+        _call("cuMemGetAllocationGranularity", byref(step), byref(properties), 0)
+        self._size = c_size_t(-(-size // step.value) * step.value)
+        self._address, zero = c_uint64(), c_uint64(0)
+        if fd is None:
+            _call("cuMemCreate", byref(handle), self._size, byref(properties), zero)
+        else:
+            _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _POSIX_FD)
+        try:
+            if fd is None:
+                exported = c_int()
+                _call("cuMemExportToShareableHandle", byref(exported), handle, _POSIX_FD, zero)
+                fd = exported.value
+            _call("cuMemAddressReserve", byref(self._address), self._size, zero, zero, zero)
+            _call("cuMemMap", self._address, self._size, zero, handle, zero)
+            _call(
+                "cuMemSetAccess",
+                self._address,
+                self._size,
+                (c_int * 3)(_ON_DEVICE, 0, _READ_WRITE),
+                c_size_t(1),
+            )
+        finally:
+            _call("cuMemRelease", handle)
+        self.fd = fd
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self._address.value, False),
+            "version": 2,
+        }
+
+    def unmap(self) -> None:
+        torch.cuda.synchronize()
+        _call("cuMemUnmap", self._address, self._size)
+        _call("cuMemAddressFree", self._address, self._size)

@@ -1,0 +1,142 @@
+"""Loads files and makes models and inputs, the same way for the reference and for a candidate."""
+
+import ast
+import linecache
+import math
+import random
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from harness.core.text import read_source
+from harness.runtime.trees import map_tensors, tensors_in
+
+_LARGE_ELEMENTS = 2**20
+_FACTORIES = (torch.empty, torch.rand, torch.randn, torch.randint)
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+def load_module(
+    name: str, path: str, source: str | None = None, variables: Mapping[str, Any] = {}
+) -> ModuleType:
+    """Runs a file, with `variables` taking the place of its top-level ones so that derived values follow."""
+    source = read_source(Path(path)) if source is None else source
+    # Triton reads a kernel's text through linecache: it gets what runs, even if the file is saved again.
+    linecache.cache[path] = (len(source), None, [line + "\n" for line in source.split("\n")], path)
+    tree = ast.parse(source, path)
+    tree.body = [part for statement in tree.body for part in (statement, *_overrides(statement, variables))]
+    module = ModuleType(name)
+    module.__file__ = path
+    sys.modules[name] = module
+    if (folder := str(Path(path).parent)) not in sys.path:
+        sys.path.append(folder)
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _overrides(statement: ast.stmt, variables: Mapping[str, Any]) -> list[ast.stmt]:
+    if not isinstance(statement, ast.Assign | ast.AnnAssign):
+        return []
+    names = (n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    return [ast.parse(f"{name} = {variables[name]!r}").body[0] for name in names if name in variables]
+
+
+def line_in(error: BaseException, path: str) -> int | None:
+    """The innermost line of `path` that an exception passed through."""
+    if isinstance(error, SyntaxError) and error.filename == path:
+        return error.lineno
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == path]
+    return lines[-1] if lines else None
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    for generator in torch.cuda.default_generators:
+        generator.manual_seed(seed)
+
+
+class _LargeOnDevice(TorchFunctionMode):
+    """Makes large tensors on the device, where drawing them is a thousand times faster.
+
+    Small ones stay on the CPU, as the code expects: it may hand them to numpy or read them from C++.
+    """
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
+            size = kwargs.get("size", args[-1] if args and isinstance(args[-1], list | tuple) else args)
+            if math.prod(size) >= _LARGE_ELEMENTS:
+                kwargs = kwargs | {"device": self.device}
+        elif getattr(func, "__name__", "") in _ARITHMETIC and any(t.is_cuda for t in tensors_in(args)):
+            args = map_tensors(lambda tensor: tensor.to(self.device), args)  # large meets small
+        return func(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How one case's model and inputs are made."""
+
+    reference: str
+    variables: dict[str, Any]
+    dtype: str | None
+    device: str
+    seed: int
+    mode: str
+
+    def load_reference(self) -> ModuleType:
+        seed_all(self.seed)
+        return load_module("kernelgauge_reference", self.reference, variables=self.variables)
+
+    def make_inputs(self, reference: ModuleType, seed: int) -> list[Any]:
+        inputs = self._draw(reference.get_inputs, seed)
+        if not isinstance(inputs, list | tuple):
+            raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
+        return list(map_tensors(self._place, list(inputs)))
+
+    def make_model(self, reference: ModuleType, model_class: Any) -> Any:
+        seed_all(self.seed)
+        arguments = map_tensors(self._place, getattr(reference, "get_init_inputs", list)())
+        model = self._draw(lambda: model_class(*arguments), self.seed)
+        if isinstance(model, torch.nn.Module):
+            model.to(self.device)
+            if self.dtype:
+                cast_floats(model, getattr(torch, self.dtype))
+            if self.mode == "eval":
+                model.eval()
+        return model
+
+    def _draw(self, make: Callable[[], Any], seed: int) -> Any:
+        seed_all(seed)
+        if self.device != "cpu":
+            try:
+                with _LargeOnDevice(self.device):
+                    return make()
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError):  # it may need its tensors on the CPU; if not, it fails again
+                seed_all(seed)
+        return make()
+
+    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = getattr(torch, self.dtype) if self.dtype and tensor.is_floating_point() else None
+        return tensor.detach().to(device=self.device, dtype=dtype)
+
+
+def cast_floats(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `Module.to`, leaves complex tensors alone."""
+    model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)

@@ -1,0 +1,53 @@
+"""The worker's process, and the warm-up of the fork server that it comes from."""
+
+import ctypes
+import os
+import traceback
+
+import torch
+
+from harness.core.wire import Channel, ChannelClosed, Message
+from harness.worker import triton_support
+from harness.worker.candidate import CandidateRunner
+from harness.worker.extensions import Extensions, describe_torch
+from harness.worker.faults import classify
+from harness.worker.rehearsal import Rehearsal
+
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+def warm_up() -> Message:
+    """Runs once, before any fork. Nothing here may create a CUDA context."""
+    on_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES")) and torch.version.cuda is not None
+    return {"torch": describe_torch(), "triton": triton_support.warm_up(on_gpu)}
+
+
+def serve(fd: int) -> None:
+    """KERNELGAUGE_DEVICE is cuda, cpu, or meta for a rehearsal."""
+    channel = Channel(fd, accept_fds=True)
+    device = os.environ["KERNELGAUGE_DEVICE"]
+    torch.set_grad_enabled(False)
+    if device == "cuda":
+        torch.cuda.synchronize()  # makes the context while the candidate before this one is judged
+
+    def request_build(request: Message) -> Message:
+        channel.send({"build": request})
+        return channel.receive()
+
+    extensions = Extensions(request_build, runnable=device != "meta")
+    extensions.install()
+    runner = Rehearsal(extensions) if device == "meta" else CandidateRunner(channel, extensions, device)
+    channel.send({"ready": True})
+    path = ""
+    while True:
+        request = channel.receive()
+        path = request.get("path", path)
+        try:
+            reply = getattr(runner, request["do"])(request)
+        except ChannelClosed:
+            raise
+        except BaseException as error:
+            traceback.print_exc()
+            reply = {"error": classify(error, path, request["do"] == "load", extensions.failures).to_fields()}
+        _flush_c_streams(None)  # printf output reaches the log before the worker is killed
+        channel.send(reply)
