@@ -1,0 +1,214 @@
+"""From a request to a finished run folder: the one path that `evaluate` and the command line share."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from harness.config import check_settings
+from harness.core.errors import KernelgaugeError, UsageError, suggest
+from harness.core.records import Candidate
+from harness.core.result import Result
+from harness.core.settings import Settings
+from harness.discover.workspace import Workspace, find_root, load_config
+from harness.engine import pipeline
+from harness.engine.events import Event
+from harness.store.run_folder import RunFolder, dated_runs, new_dated_folder, prune
+from harness.system.paths import PACKAGE, cache_root
+
+PathLike = str | os.PathLike[str]
+
+KEPT_CHECKS = 50
+# No stored row depends on these, so a resumed run may change them.
+_FREE_ON_RESUME = ("jobs", "cache_limit_gb", "baselines")
+
+
+def evaluate(
+    reference: PathLike,
+    candidates: PathLike | Iterable[PathLike] | None = None,
+    *,
+    config: PathLike | None = None,
+    output: PathLike | None = None,
+    **settings: Any,
+) -> list[Result]:
+    """Builds, checks and times candidates, and returns one Result for each candidate and case.
+
+    `reference` is a reference file, its folder, or the name of a problem. `candidates` is one path or
+    several, each a file or a folder; with a problem's name it defaults to that problem's solutions.
+    `config` is a config's name or path, and `settings` override it. `output` is the run folder.
+
+    A candidate's fault is a Result. Bad arguments raise UsageError, and a broken machine MachineError.
+    Prints nothing.
+    """
+    if isinstance(candidates, str | os.PathLike):
+        candidates = [candidates]
+    paths = () if candidates is None else tuple(os.fspath(path) for path in candidates)
+    if candidates is not None and not paths:
+        raise UsageError("evaluate() was given an empty list of candidates.", "Name at least one .py file.")
+    request = Request(
+        command="check",
+        reference=os.fspath(reference),
+        targets=paths,
+        config=None if config is None else os.fspath(config),
+        flags=check_settings(settings, "evaluate()"),
+        output=None if output is None else Path(output),
+    )
+    run = open_run(request)
+    run.execute(lambda event: None)
+    return list(run.folder.results())
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. With a `reference`, the targets are loose files that solve it."""
+
+    command: str
+    reference: str | None = None
+    targets: tuple[str, ...] = ()
+    root: Path | None = None
+    config: str | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    output: Path | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    """Candidates, and the locked folder that their results go to."""
+
+    workspace: Workspace
+    candidates: list[Candidate]
+    folder: RunFolder
+    resumed: bool = False
+
+    def execute(self, on_event: Callable[[Event], None]) -> None:
+        """However this ends, the finished rows are kept and the folder is unlocked."""
+        try:
+            pipeline.run(self.candidates, self.workspace.settings, self.folder, on_event)
+        except BaseException as error:
+            if isinstance(error, KernelgaugeError) and not self.resumed and len(self.folder) == 0:
+                self.folder.discard()
+            else:
+                with contextlib.suppress(KernelgaugeError):  # the first error is the one to tell
+                    self.folder.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        self.folder.close("finished")
+
+
+def open_run(request: Request) -> Run:
+    """Checks the request in full before anything is written."""
+    if request.resume:
+        return _reopen(request)
+    workspace = Workspace(request.root, load_config(request.root, request.config), request.flags)
+    request = _anchored(request, workspace)
+    candidates = _select(request, workspace)
+    path = request.output or new_dated_folder(_default_parent(request))
+    folder = RunFolder.create(path.absolute(), _describe(request, workspace), asdict(workspace.settings))
+    if request.output is None and request.command == "check":
+        prune(path.parent, KEPT_CHECKS)
+    return Run(workspace, candidates, folder)
+
+
+def _default_parent(request: Request) -> Path:
+    if request.command == "check":
+        return cache_root() / "checks"
+    root = find_root(request.root)
+    return (Path.cwd() if root.is_relative_to(PACKAGE) else root) / "results"
+
+
+def _anchored(request: Request, workspace: Workspace) -> Request:
+    """The request with absolute paths, so that it can be resumed from any folder."""
+    names = workspace.problem_names()
+
+    def anchor(target: str) -> str:
+        is_name = target.partition("/")[0].lower() in map(str.lower, names)
+        return os.path.abspath(target) if os.path.exists(target) and not is_name else target
+
+    if request.reference is None:
+        return replace(request, targets=tuple(map(anchor, request.targets)))
+    if request.reference in names and not os.path.isfile(request.reference):
+        if not request.targets:
+            return replace(request, reference=None, targets=(request.reference,))
+        reference = workspace.problem(request.reference).reference
+    elif os.path.exists(request.reference):
+        reference = workspace.problem_at(Path(request.reference)).reference
+    else:
+        hint = "Check the path." if Path(request.reference).suffix else suggest(request.reference, names)
+        raise UsageError(f"The reference '{request.reference}' is neither a problem nor a path.", hint)
+    return replace(request, reference=str(reference), targets=tuple(map(os.path.abspath, request.targets)))
+
+
+def _select(request: Request, workspace: Workspace) -> list[Candidate]:
+    if request.reference is None:
+        return workspace.select(request.targets)
+    return workspace.loose(Path(request.reference), [Path(target) for target in request.targets])
+
+
+def _describe(request: Request, workspace: Workspace) -> dict[str, Any]:
+    """The `command` entry of run.json: all that --resume needs."""
+    return {
+        "name": request.command,
+        "root": str(workspace.root),
+        "reference": request.reference,
+        "targets": list(request.targets),
+        "config": workspace.config,
+        "flags": workspace.flags,
+    }
+
+
+def _recall(folder: RunFolder, root: Path | None) -> tuple[Request, Workspace]:
+    """The inverse of `_describe`."""
+    origin = str(folder.path / "run.json")
+    try:
+        command = folder.record["command"]
+        reference = command["reference"] and str(command["reference"])
+        request = Request(command["name"], reference, tuple(map(str, command["targets"])))
+        config, flags = check_settings(command["config"], origin), check_settings(command["flags"], origin)
+        root = root or Path(command["root"])
+    except (KeyError, TypeError, AttributeError):
+        raise UsageError(f"{origin} does not say what was run.", "Start a new run.") from None
+    if not root.is_dir():
+        raise UsageError(f"The workspace {root} does not exist.", "Say where it is with --root.")
+    return request, Workspace(root, config, flags)
+
+
+def _reopen(request: Request) -> Run:
+    folder = RunFolder.resume((request.output or _newest(_default_parent(request))).absolute())
+    try:
+        recorded, before = _recall(folder, request.root)
+        config = before.config if request.config is None else load_config(before.root, request.config)
+        workspace = Workspace(before.root, config, {**before.flags, **request.flags})
+        asked = _anchored(request, workspace) if request.targets or request.reference else recorded
+        if asked.reference != recorded.reference:
+            what = recorded.reference or "a workspace's problems"
+            raise UsageError(f"{folder.path} is a run of {what}.", "Name no files to resume it as it was.")
+        candidates = _select(asked, workspace)
+        problems = {each.problem.name: each.problem for each in candidates}
+        _refuse_changes(before.settings, workspace.settings, folder)
+        for problem in problems.values():  # a new flag can outrank a problem.yaml
+            _refuse_changes(before.problem_at(problem.reference).settings, problem.settings, folder)
+        cases = {name: {case.name for case in problem.cases} for name, problem in problems.items()}
+        folder.forget(lambda key: key[0] in cases and key[2] not in cases[key[0]])
+        if recorded.targets:  # none means everything, which holds the new ones too
+            recorded = replace(recorded, targets=tuple(dict.fromkeys(recorded.targets + asked.targets)))
+        command, settings = _describe(recorded, workspace), asdict(workspace.settings)
+        folder.update(state="running", ended=None, command=command, settings=settings)
+    except BaseException:
+        folder.release()
+        raise
+    return Run(workspace, candidates, folder, resumed=True)
+
+
+def _newest(parent: Path) -> Path:
+    if not (runs := dated_runs(parent)):
+        raise UsageError(f"{parent} holds no run to resume.", "Name the run's folder with -o.")
+    return runs[-1]
+
+
+def _refuse_changes(before: Settings, now: Settings, folder: RunFolder) -> None:
+    for name, old in asdict(before).items():
+        if name not in _FREE_ON_RESUME and (new := getattr(now, name)) != old:
+            hint = "Leave that setting out to resume, or start a new run without --resume."
+            raise UsageError(f"{folder.path} was run with {name} {old}, not {new}.", hint)

@@ -1,0 +1,59 @@
+"""The `doctor` command."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.cli.options import config_option, device_option, json_option, read_flags, root_option
+from harness.cli.output import emit, print_columns
+
+
+@click.command()
+@config_option
+@root_option
+@device_option
+@json_option
+def doctor(config: str | None, root: Path | None, device: str | None, as_json: bool) -> None:
+    """Show what this machine can build and run."""
+    from harness.discover.workspace import Workspace, load_config
+    from harness.engine.session import Session
+
+    workspace = Workspace(root, load_config(root, config), read_flags({"device": device}))
+    with Session(workspace.settings) as session:
+        environment = session.environment() | {"workspace": str(workspace.root)}
+    if as_json:
+        emit(json.dumps(environment) + "\n")
+        return
+    print_columns((name, _spell(value)) for name, value in environment.items() if name != "notes")
+    emit("\n")
+    print_columns(_abilities(environment))
+    for note in environment["notes"]:
+        emit(f"note: {note}\n")
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        capability = value["capability"]
+        capability = capability if isinstance(capability, str) else ".".join(map(str, capability))
+        memory = f"{value['memory_bytes'] / 2**30:.0f} GiB"
+        return f"{value['name']}, compute capability {capability}, {memory}, driver {value['driver']}"
+    return "none" if value is None else str(value)
+
+
+def _abilities(environment: Mapping[str, Any]) -> list[tuple[str, str]]:
+    from harness.system.toolchain import NO_CXX, NO_NVCC
+
+    timed, on_gpu = "checked and timed", environment["device"] != "cpu"
+    cuda = timed if on_gpu else "compiled, not run: no GPU is in use"
+    triton = timed if on_gpu else "checked in Triton's interpreter, not timed: no GPU is in use"
+    cpp = timed
+    if not environment["cxx"]:
+        cpp = cuda = f"skipped: {NO_CXX}"
+    if not environment["nvcc"]:
+        cuda = f"skipped: {NO_NVCC}"
+    if not environment["triton"]:
+        triton = "skipped: triton is not installed; `pip install triton` adds it"
+    return [("CUDA solutions", cuda), ("Triton solutions", triton), ("C++ solutions", cpp)]

@@ -1,0 +1,68 @@
+"""What `run` and `check` share: carrying out a request, showing it, and choosing the exit code."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.api import Request, open_run
+from harness.cli.options import read_flags
+from harness.cli.output import INTERRUPTED, emit, make_console, program, say, shorten, warn_of_orphans
+from harness.cli.progress import Display
+from harness.core.errors import KernelgaugeError, MachineError, UsageError
+from harness.core.result import Result, Status
+from harness.report.table import render_results
+from harness.store.run_folder import RunFolder
+
+
+def evaluate_and_show(
+    command: str, reference: str | None, targets: tuple[str, ...], options: Mapping[str, Any]
+) -> int:
+    request = Request(
+        command=command,
+        reference=reference,
+        targets=targets,
+        root=options["root"],
+        config=options["config"],
+        flags=read_flags(options),
+        output=options["output"],
+        resume=options["resume"],
+    )
+    run = open_run(request)
+    if command == "run":
+        warn_of_orphans(run.workspace.orphans())
+    display = Display(options["as_json"])
+    try:
+        with display:
+            run.execute(display.on_event)
+    except KeyboardInterrupt:
+        _show(run.folder, display)
+        resume = f"{program()} {command} --resume -o {shlex.quote(shorten(run.folder.path))}"
+        say(f"Interrupted. Finished results are kept; to do the rest: {resume}")
+        return INTERRUPTED
+    except KernelgaugeError:
+        if display.started:
+            _show(run.folder, display)
+        raise
+    _show(run.folder, display)
+    return exit_code(run.folder.results())
+
+
+def exit_code(results: Iterable[Result]) -> int:
+    """The gravest of the rows: a fault of the machine, then of a problem, then of a candidate."""
+    codes = {Status.HARNESS_ERROR: MachineError.exit_code, Status.PROBLEM_ERROR: UsageError.exit_code}
+    return max((codes.get(result.status, int(result.failed)) for result in results), default=0)
+
+
+def _show(folder: RunFolder, display: Display) -> None:
+    if len(folder) == 0:
+        return
+    if display.as_json:
+        for result in folder.results():  # adds the rows that a resumed run already had
+            display.print_json(result)
+    else:
+        console = make_console()
+        with console.capture() as table:
+            render_results(folder.results(), console, Path(shorten(folder.path)))
+        emit(table.get())
+    say(f"Results: {shorten(folder.path)}")

@@ -1,0 +1,46 @@
+"""The `init` command."""
+
+import os
+import shlex
+from pathlib import Path
+
+import click
+
+from harness.cli.output import emit, program
+from harness.core.errors import UsageError
+from harness.system.paths import bundled_root
+
+_FOLDERS = ("problems", "solutions", "configs")
+
+
+@click.command()
+@click.argument("folder", type=click.Path(path_type=Path), default=".", metavar="[DIR]")
+def init(folder: Path) -> None:
+    """Start a workspace from the bundled problems.
+
+    Copies problems/, solutions/ and configs/ into DIR, or this folder. Never overwrites a file.
+    """
+    source = bundled_root()
+    found = [path.relative_to(source) for name in _FOLDERS for path in (source / name).rglob("*")]
+    files = sorted(path for path in found if (source / path).is_file() and "__pycache__" not in path.parts)
+    missing = [path for path in files if not os.path.lexists(folder / path)]
+    for path in missing:
+        _copy(source / path, folder / path)
+    kept = f"; kept {len(files) - len(missing)} that were there" if len(missing) < len(files) else ""
+    emit(f"Copied {len(missing)} of {len(files)} files to {folder.absolute()}{kept}.\n")
+    root = "" if folder.resolve() == Path.cwd() else f" --root {shlex.quote(str(folder))}"
+    emit(f"Next: {program()} run{root}\n")
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Contents only: the copy is the user's to edit even where the installed file is read-only."""
+    created = False
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            created = True
+            file.write(source.read_bytes())
+    except OSError as error:
+        if created:  # half a file would be kept by the next `init`
+            target.unlink()
+        raise UsageError(f"Cannot write {target}: {error.strerror}.", "Name a writable folder.") from None

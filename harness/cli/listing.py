@@ -1,0 +1,67 @@
+"""The `list` command."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.cli.options import json_option, root_option
+from harness.cli.output import emit, print_columns, shorten, warn_of_orphans
+from harness.core.errors import UsageError, suggest
+from harness.core.text import printable, read_source
+from harness.discover.backend import guess_backend
+
+if TYPE_CHECKING:
+    from harness.discover.workspace import Workspace
+
+
+@click.command("list")
+@click.argument("names", nargs=-1, metavar="[PROBLEM]...")
+@root_option
+@json_option
+def listing(names: tuple[str, ...], root: Path | None, as_json: bool) -> None:
+    """List problems, cases and solutions.
+
+    Runs none of their code: each back end is read from the file's text.
+    """
+    from harness.discover.workspace import Workspace
+
+    workspace = Workspace(root, {}, {})
+    if not (known := workspace.problem_names()):
+        hint = "Run `kernelgauge init` there, or name a workspace with --root."
+        raise UsageError(f"{workspace.root} has no problems/<name>/reference.py.", hint)
+    for name in names:
+        if name not in known:
+            raise UsageError(f"There is no problem '{name}'.", suggest(name, known))
+    warn_of_orphans(workspace.orphans())
+    for name in names or known:
+        problem = _describe(workspace, name)
+        if as_json:
+            emit(json.dumps(problem) + "\n")
+            continue
+        emit(printable(f"{name}: {', '.join(problem['cases'])}") + "\n")
+        rows = [("", s["name"], s["backend"], shorten(Path(s["file"]))) for s in problem["solutions"]]
+        print_columns(rows)
+        if not rows:
+            emit(printable(f"  no solutions; put one in solutions/{name}/") + "\n")
+
+
+def _describe(workspace: "Workspace", name: str) -> dict[str, Any]:
+    problem = workspace.problem(name)
+    return {
+        "problem": name,
+        "reference": str(problem.reference),
+        "cases": [case.name for case in problem.cases],
+        "solutions": [
+            {"name": each.name, "role": each.role, "backend": _backend(each.path), "file": str(each.path)}
+            for each in workspace.solutions(problem) + workspace.baselines(problem)
+        ],
+    }
+
+
+def _backend(path: Path) -> str:
+    try:
+        return guess_backend(read_source(path))
+    except UsageError:
+        return "unreadable"

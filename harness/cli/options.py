@@ -1,0 +1,53 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+root_option = click.option(
+    "--root",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The workspace. Default: this folder if it has problems/, else the bundled one.",
+)
+config_option = click.option("--config", metavar="NAME|FILE", help="A config in configs/, or a YAML file.")
+device_option = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, else the CPU.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line on stdout.")
+
+# The values of settings stay text here: config.py reads them, by the same rules as in a YAML file.
+_EVALUATION_OPTIONS = (
+    config_option,
+    root_option,
+    click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The run's folder."),
+    device_option,
+    click.option("--seed", metavar="N", help="The seed for inputs and weights."),
+    click.option("--timeout", metavar="SECONDS", help="The time a candidate is allowed, builds apart."),
+    click.option("-j", "--jobs", metavar="N", help="How many builds run at once. Default: one a core."),
+    click.option(
+        "--baseline", "baselines", metavar="NAME", multiple=True, help="Also time this baseline. Repeatable."
+    ),
+    click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
+    click.option("--resume", is_flag=True, help="Continue the run in -o, or else the newest one."),
+    json_option,
+)
+
+
+def evaluation_options(command: Command) -> Command:
+    for option in reversed(_EVALUATION_OPTIONS):
+        command = option(command)
+    return command
+
+
+def read_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given as options, validated."""
+    from harness.config import SETTING_NAMES, check_settings
+
+    flags: dict[str, Any] = {}
+    for name, value in options.items():
+        if name in SETTING_NAMES and value not in (None, False, ()):
+            flags |= check_settings({name: value}, f"--{name.replace('_', '-')}")
+    return flags

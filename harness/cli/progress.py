@@ -1,0 +1,117 @@
+"""Shows a run as it goes, on stderr: live on a terminal, else a plain line for each result."""
+
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Column
+
+from harness.cli.output import emit, make_console, say
+from harness.core.result import Result
+from harness.core.text import printable
+from harness.engine.events import Activity, Event, Planned
+from harness.report.table import plain_line
+from harness.store.run_folder import Key, json_line
+
+
+class Display:
+    """`on_event` may be called from any thread."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.started = False
+        self._lock = threading.Lock()
+        self._done = self._total = self._failed = 0
+        self._stages: dict[str, str] = {}
+        self._printed: set[Key] = set()
+        console = make_console(stderr=True)
+        # JSON lines on the same screen would tear the bar.
+        self._live = sys.stderr.isatty() and console.is_interactive and not (as_json and sys.stdout.isatty())
+        self._bar = Progress(
+            SpinnerColumn("line"),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=console,
+            expand=True,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def on_event(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Planned):
+                self._begin(event)
+            elif isinstance(event, Activity):
+                name = f"{event.candidate.problem.name}/{event.candidate.name}"
+                self._stages[name] = event.stage
+                if event.stage == "done":
+                    del self._stages[name]
+            else:
+                self._finish(event.result)
+            if self._live:
+                summary = self._summary()
+                self._bar.update(self._task, total=self._total, completed=self._done, description=summary)
+
+    def print_json(self, result: Result) -> None:
+        """Prints each row once."""
+        if result.key not in self._printed:
+            self._printed.add(result.key)
+            emit(json_line(result))
+
+    def _begin(self, plan: Planned) -> None:
+        self.started = True
+        self._total, self._done = plan.rows, plan.already_done
+        rows = f"{plan.rows} row{'' if plan.rows == 1 else 's'}"
+        kept = f", {plan.already_done} already done" if plan.already_done else ""
+        self._line(f"{rows} on {_device_name(plan.environment)}{kept}")
+        for note in plan.environment.get("notes") or ():
+            self._line(f"note: {note}")
+
+    def _finish(self, result: Result) -> None:
+        self._done += 1
+        self._failed += result.failed
+        if self.as_json:
+            self.print_json(result)
+        if not self._live or result.failed:
+            self._line(f"[{self._done}/{self._total}] {plain_line(result)}")
+
+    def _line(self, text: str) -> None:
+        if self._live:
+            self._bar.console.out(printable(text))
+        else:
+            say(text)
+
+    def _summary(self) -> str:
+        stages = list(self._stages.values())
+        counts = {"failed": self._failed} | {stage: stages.count(stage) for stage in ("building", "waiting")}
+        parts = [f"{count} {label}" for label, count in counts.items() if count]
+        parts += [f"judging {name}" for name, stage in self._stages.items() if stage == "judging"]
+        return printable(", ".join(parts))
+
+
+def _device_name(environment: Mapping[str, Any]) -> str:
+    gpu = environment.get("gpu")
+    return f"{environment.get('device')} ({gpu['name'] if gpu else environment.get('cpu')})"

@@ -1,0 +1,21 @@
+"""The `run` command."""
+
+from typing import Any
+
+import click
+
+from harness.cli.options import evaluation_options
+
+
+@click.command()
+@click.argument("targets", nargs=-1, metavar="[NAME or PATH]...")
+@evaluation_options
+def run(targets: tuple[str, ...], **options: Any) -> None:
+    """Evaluate a workspace's solutions (the default).
+
+    A target is a problem (softmax), one of its solutions (softmax/NAME), or a solution file or folder.
+    With none, everything is evaluated. Results go to results/<time>/ unless -o names a folder.
+    """
+    from harness.cli.evaluation import evaluate_and_show
+
+    click.get_current_context().exit(evaluate_and_show("run", None, targets, options))

@@ -1,0 +1,324 @@
+"""A run's folder: run.json, results.jsonl, results.csv and logs/.
+
+results.jsonl is the record. results.csv follows it, and is made again from it on resuming.
+"""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import json
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from harness.core.errors import MachineError, UsageError
+from harness.core.records import digest
+from harness.core.result import FORMAT_VERSION, Result, Status
+from harness.store.csv_file import csv_header, csv_line
+
+Key = tuple[str, str, str]
+
+_RECORD, _JSONL, _CSV, _LOCK = "run.json", "results.jsonl", "results.csv", ".lock"
+_DATED_NAME = re.compile(r"(\d{4}-\d\d-\d\d_\d{6})(?:-(\d+))?")
+_START_AGAIN = "Start a new run, without --resume."
+
+
+class _Row(NamedTuple):
+    """All that is kept in memory of a result."""
+
+    line: int
+    source_hash: str | None
+    problem_hash: str | None
+    status: Status
+
+
+class RunFolder:
+    """Made by `create` or `resume`, and locked until `close` or `discard`. Thread-safe."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record: dict[str, Any] = {}
+        self._rows: dict[Key, _Row] = {}
+        self._lines = 0
+        self._mutex = threading.RLock()
+        self._lock = _lock(path)
+
+    @classmethod
+    def create(cls, path: Path, command: Mapping[str, Any], settings: Mapping[str, Any]) -> "RunFolder":
+        _make_folder(path, exist_ok=True)
+        folder = cls(path)
+        if held := [name for name in (_RECORD, _JSONL, _CSV) if os.path.lexists(path / name)]:
+            folder.release()
+            if _RECORD in held:
+                hint = "Pass --resume to continue it, or name another folder with -o."
+                raise UsageError(f"{path} already holds a run.", hint)
+            raise UsageError(f"{path} already holds a {held[0]}.", "Name another folder with -o.")
+        try:
+            folder.update(
+                format_version=FORMAT_VERSION,
+                state="running",
+                started=_now(),
+                ended=None,
+                command=dict(command),
+                settings=dict(settings),
+                environment=None,
+            )
+            folder._rewrite()
+        except BaseException:
+            folder.discard()
+            raise
+        return folder
+
+    @classmethod
+    def resume(cls, path: Path) -> "RunFolder":
+        if not (path / _RECORD).is_file():
+            raise UsageError(f"{path} holds no run to resume.", _START_AGAIN)
+        folder = cls(path)
+        try:
+            folder.record = _read_record(path / _RECORD)
+            for number, result in folder._stored():
+                folder._index(number, result)
+            folder._rewrite()
+        except BaseException:
+            folder.release()
+            raise
+        return folder
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def is_done(self, key: Key, source_hash: str | None, problem_hash: str) -> bool:
+        """Whether a stored row still stands: the same files, and no fault of the machine."""
+        row = self._rows.get(key)
+        if row is None or row.status is Status.HARNESS_ERROR:
+            return False
+        return (row.source_hash, row.problem_hash) == (source_hash, problem_hash)
+
+    def results(self) -> Iterator[Result]:
+        """The newest row of each key, read from the disk one at a time."""
+        for number, result in self._stored():
+            if (row := self._rows.get(result.key)) and row.line == number:
+                yield result
+
+    def append(self, result: Result) -> None:
+        """Adds a row to both files or to neither. It supersedes an earlier row with its key."""
+        with (
+            self._mutex,
+            _appending(self.path / _JSONL, json_line(result)),
+            _appending(self.path / _CSV, csv_line(result)),
+        ):
+            self._index(self._lines + 1, result)
+
+    def forget(self, obsolete: Callable[[Key], bool]) -> None:
+        with self._mutex:
+            self._rows = {key: row for key, row in self._rows.items() if not obsolete(key)}
+
+    def write_log(self, problem: str, solution: str, text: str) -> str:
+        """Appends to a solution's log; returns the log's path relative to the run."""
+        name = f"logs/{_safe_name(problem)}/{_safe_name(solution)}.log"
+        with self._mutex, _appending(self.path / name, text):
+            return name
+
+    def write_environment(self, environment: Mapping[str, Any]) -> None:
+        """Refuses to add rows that could not be compared with the stored ones."""
+        if self._rows and (recorded := self.record.get("environment")):
+            before, now = _measured_on(recorded), _measured_on(environment)
+            if changed := next((name for name in now if now[name] != before[name]), None):
+                message = f"{self.path} was run with {changed} {before[changed]}, and this is {now[changed]}."
+                raise UsageError(message, _START_AGAIN)
+        self.update(environment=dict(environment))
+
+    def update(self, **entries: Any) -> None:
+        """Changes entries of run.json."""
+        with self._mutex:
+            record = self.record | entries
+            _replace(self.path / _RECORD, [json.dumps(record, indent=2, default=str) + "\n"])
+            self.record = record
+
+    def close(self, state: str) -> None:
+        """Drops superseded rows and records how the run ended. `results` still works afterwards."""
+        with self._mutex:
+            try:
+                if self._lines != len(self._rows):
+                    self._rewrite()
+                self.update(state=state, ended=_now())
+            finally:
+                self.release()
+
+    def discard(self) -> None:
+        """Removes the files of a run that never began, so that its folder can be used again."""
+        with contextlib.suppress(OSError):
+            for name in (_RECORD, _JSONL, _CSV):
+                (self.path / name).unlink(missing_ok=True)
+        self.release()
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+    def release(self) -> None:
+        """Unlocks the folder and leaves it as it is."""
+        if not self._lock.closed:
+            with contextlib.suppress(OSError):
+                (self.path / _LOCK).unlink()
+            self._lock.close()
+
+    def _index(self, number: int, result: Result) -> None:
+        self._rows[result.key] = _Row(number, result.source_hash, result.problem_hash, result.status)
+        self._lines = number
+
+    def _stored(self) -> Iterator[tuple[int, Result]]:
+        path = self.path / _JSONL
+        if not path.exists():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    result = Result.from_dict(json.loads(line))
+                    hash(result.key)
+                except (ValueError, TypeError, RecursionError):
+                    if line.strip() and line.endswith(b"\n"):  # else blank, or torn by a kill
+                        hint = "Delete that line; --resume then evaluates its row again."
+                        raise UsageError(f"{path}:{number} is not a result.", hint) from None
+                else:
+                    yield number, result
+
+    def _rewrite(self) -> None:
+        _replace(self.path / _CSV, itertools.chain([csv_header()], map(csv_line, self.results())))
+        _replace(self.path / _JSONL, map(json_line, self.results()))
+        kept = sorted(self._rows.items(), key=lambda item: item[1].line)
+        self._rows = {key: row._replace(line=number) for number, (key, row) in enumerate(kept, 1)}
+        self._lines = len(kept)
+
+
+def json_line(result: Result) -> str:
+    return json.dumps(result.to_dict()) + "\n"
+
+
+def new_dated_folder(parent: Path) -> Path:
+    """An empty folder named for the time in UTC, never shared with a run that starts in the same second."""
+    stamp = datetime.now(UTC).strftime("%Y-%m-%d_%H%M%S")
+    # Counting on from the highest keeps names in order after older ones are pruned.
+    count = max((count for taken, count, _ in _dated(parent) if taken == stamp), default=0) + 1
+    while not _make_folder(path := parent / (stamp if count == 1 else f"{stamp}-{count}"), exist_ok=False):
+        count += 1
+    return path
+
+
+def dated_runs(parent: Path) -> list[Path]:
+    """The runs that `new_dated_folder` named, oldest first."""
+    return [path for _, _, path in _dated(parent) if (path / _RECORD).is_file()]
+
+
+def prune(parent: Path, keep: int) -> None:
+    """Removes all but the newest `keep` dated runs, sparing any that is being written."""
+    for path in dated_runs(parent)[:-keep]:
+        with contextlib.suppress(UsageError), _lock(path):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _dated(parent: Path) -> list[tuple[str, int, Path]]:
+    matches = ((_DATED_NAME.fullmatch(path.name), path) for path in parent.glob("*"))
+    return sorted((match[1], int(match[2] or 1), path) for match, path in matches if match)
+
+
+def _make_folder(path: Path, exist_ok: bool) -> bool:
+    try:
+        path.mkdir(parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not exist_ok and os.path.lexists(path):
+            return False
+        raise _unusable(path, error) from None
+    return True
+
+
+def _lock(folder: Path) -> BinaryIO:
+    """The kernel drops the lock when its holder dies, so a killed run leaves nothing to clean up."""
+    path = folder / _LOCK
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(path.open("ab"))
+        except OSError as error:
+            raise _unusable(folder, error) from None
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # not one just released and unlinked
+                stack.pop_all()
+                return file
+    raise UsageError(f"Another run is writing to {folder}.", "Wait for it, or name another folder with -o.")
+
+
+def _unusable(path: Path, error: OSError) -> UsageError | MachineError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return MachineError(f"Cannot write to {path}: {error.strerror}.", "Free some space.")
+    cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+    return UsageError(f"Cannot write to {path}: {cause}.", "Name a writable folder with -o.")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        hint = "Finished rows are kept. Make room or restore access, then run again with --resume."
+        raise MachineError(f"Cannot write {path}: {error.strerror}.", hint) from None
+
+
+@contextlib.contextmanager
+def _appending(path: Path, text: str) -> Iterator[None]:
+    """Appends all of `text`, and takes it back if that or the `with` block fails."""
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab", buffering=0) as file:
+            size, data = file.tell(), text.encode(errors="backslashreplace")
+            try:
+                while data:
+                    data = data[file.write(data) :]
+                yield
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    file.truncate(size)
+                raise
+
+
+def _replace(path: Path, lines: Iterable[str]) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    with _writing(path):
+        try:
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                file.writelines(lines)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} cannot be read: {error}.", _START_AGAIN) from None
+    if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
+        raise UsageError(f"{path} is not in format version {FORMAT_VERSION}.", _START_AGAIN)
+    return record
+
+
+def _measured_on(environment: Mapping[str, Any]) -> dict[str, Any]:
+    gpu = environment.get("gpu")
+    device = gpu["name"] if gpu else environment.get("cpu")
+    return {"device": device, "torch": environment.get("torch"), "triton": environment.get("triton")}
+
+
+def _safe_name(name: str) -> str:
+    """One short path component. A name that had to change gets a digest, so no two names share one."""
+    safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:80]
+    return safe if safe and safe == name else f"{safe}~{digest(name)[:8]}"
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
