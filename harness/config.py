@@ -34,9 +34,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+
+
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 reads 0100 as octal, which nobody means by a seed or a size."""
+    return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -79,6 +87,8 @@ def check_settings(values: Mapping[str, Any], origin: str, also: tuple[str, ...]
             checked[key] = _READERS[key](value)
         except ValueError as error:
             raise UsageError(f"{origin}: {key} cannot be {value!r}.", f"Give {error}.") from None
+    if checked.get("min_rounds", 0) > checked.get("max_rounds", math.inf):
+        raise UsageError(f"{origin}: min_rounds is above max_rounds.", "Lower the one or raise the other.")
     return checked
 
 

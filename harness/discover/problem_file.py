@@ -33,7 +33,7 @@ def read_problem(name: str, reference: Path, config: Mapping[str, Any], flags: M
 def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Case, ...]:
     shapes = _as_list(values.get("shapes")) or [{}]
     try:
-        dtypes = [read_dtype(dtype) for dtype in _as_list(values.get("dtypes"))]
+        dtypes: list[str | None] = [read_dtype(dtype) for dtype in _as_list(values.get("dtypes"))]
     except ValueError as error:
         raise UsageError(f"{path}: dtypes cannot be {values['dtypes']!r}.", f"Give {error}.") from None
     if len(shapes) * len(dtypes or [None]) > MAX_CASES:

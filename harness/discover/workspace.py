@@ -96,6 +96,8 @@ class Workspace:
             raise UsageError(f"'{target}' is neither a problem nor a path.", suggest(name, names.values()))
         if path.is_dir() and path.name in ("problems", "solutions") and path.parent.samefile(self.root):
             return self.select([])
+        if path.is_file() and path.suffix.lower() != ".py":
+            raise UsageError(f"{target} is not a Python file.", "Name a problem, a .py file or a folder.")
         folder = path if path.is_dir() else path.parent
         if folder.name not in self.problem_names():
             hint = f"Move it to solutions/<problem>/, or run `kernelgauge check REFERENCE {target}`."
@@ -146,8 +148,11 @@ def load_config(root: Path | None, choice: str | Path | None) -> dict[str, Any]:
 
 def _python_files(folder: Path) -> list[Path]:
     """Names that start with _ or . are helpers and editors' files."""
-    files = folder.iterdir() if folder.is_dir() else ()
-    return sorted(f for f in files if f.suffix.lower() == ".py" and f.name[0] not in "_." and f.is_file())
+    try:
+        files = folder.iterdir() if folder.is_dir() else ()
+        return sorted(f for f in files if f.suffix.lower() == ".py" and f.name[0] not in "_." and f.is_file())
+    except OSError as error:
+        raise UsageError(f"{folder}: {error.strerror}.", "Check the folder's permissions.") from None
 
 
 def _mentions_model_new(path: Path) -> bool:

@@ -27,9 +27,9 @@ MAX_FAILURES = 20
 _MAX_MESSAGE_LINES = 12
 _MAX_CASES_NAMED = 4
 _HEADER = ("problem", "case", "  solution", "back end", "status", "time", "reference", "speedup", "GB/s")
-_INTERPRETED = "interpreted: checked in Triton's interpreter on the CPU; not timed, and not yet run on a GPU."
+_INTERPRETED = "interpreted: checked in Triton's interpreter; not timed, not yet run on a GPU."
 _BUILT = "built: compiled, but not run on this machine."
-_ON_CPU = "Times on cpu are against the reference on the CPU, and say nothing about a GPU."
+_ON_CPU = "cpu: timed against the reference on the CPU, which says nothing about a GPU."
 
 
 def render_results(results: Iterable[Result], console: Console, folder: Path | None = None) -> None:

@@ -38,13 +38,14 @@ def unguard(cell: str) -> str:
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """The file's decimal mark, where its numbers show one and only one."""
-    shown: set[str] = set()
+    plain: set[str] = set()
+    scientific: set[str] = set()  # a weaker sign: a spreadsheet may have left these as text
     point_by_default = delimiter == ","  # as csv_line writes it
     for cell in cells:
         if len(readings := _readings(cell)) == 1:
-            shown.update(readings)
+            (scientific if "e" in cell.lower() else plain).update(readings)
         point_by_default &= "," not in cell
-    if len(shown) == 1:
+    if len(shown := plain or scientific) == 1:
         return shown.pop()
     return "." if point_by_default else None
 

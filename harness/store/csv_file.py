@@ -1,5 +1,6 @@
 """Writes results as CSV, and reads them back from a CSV, a .jsonl or a run folder."""
 
+import contextlib
 import csv
 import io
 import json
@@ -23,7 +24,11 @@ _NUMBERS = {
     for kind in (int, float)
     if kind in (field.type, *get_args(field.type))
 }
-_STATUSES = frozenset(status.value for status in Status)
+_CHOICES = {
+    "status": [status.value for status in Status],
+    "verdict": ["faster", "slower", "tie"],
+    "role": ["candidate", "baseline"],
+}
 _MAX_TITLE_LINES = 50
 _WHAT_TO_GIVE = "Give a run folder, or its results.csv or results.jsonl."
 
@@ -161,9 +166,6 @@ def _to_result(row: dict[str, Any], where: str) -> Result:
         )
     for name, value in values.items():
         values[name] = _checked(name, value, where)
-    if values["status"] not in _STATUSES:
-        status = printable(values["status"], 40)
-        raise UsageError(f"{where}: unknown status '{status}'.", suggest(status, _STATUSES))
     try:
         return Result(**values)
     except ValueError as error:
@@ -173,13 +175,13 @@ def _to_result(row: dict[str, Any], where: str) -> Result:
 def _checked(name: str, value: Any, where: str) -> Any:
     kind = _NUMBERS.get(name)
     if kind is None and isinstance(value, str):
-        return value.lower() if name in ("status", "verdict", "role") else value
-    if (
-        kind
-        and type(value) in (int, float)
-        and not abs(value) > 1.7e308
-        and (kind is float or value % 1 == 0)
-    ):
-        return kind(value)
+        if name not in _CHOICES:
+            return value
+        if value.lower() in _CHOICES[name]:
+            return value.lower()
+        raise UsageError(f"{where}: unknown {name} '{printable(value, 40)}'.", suggest(value, _CHOICES[name]))
+    if kind and type(value) in (int, float) and (kind is float or value % 1 == 0):
+        with contextlib.suppress(OverflowError):
+            return kind(value)
     wanted = {None: "text", int: "a whole number", float: "a number"}[kind]
     raise UsageError(f"{where}: {name} cannot be {printable(repr(value), 40)}.", f"Give {wanted}.")

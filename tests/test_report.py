@@ -1,0 +1,159 @@
+"""The results table and `compare`."""
+
+import io
+import json
+import subprocess
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from rich.console import Console
+from rich.text import Text
+
+from harness.cli.compare import compare
+from harness.core.errors import UsageError
+from harness.core.result import Result
+from harness.report.cells import duration
+from harness.report.compare import pair_up
+from harness.report.table import plain_line, render_results
+from harness.store.csv_file import csv_header, csv_line
+
+
+def row(solution, status="pass", **fields):
+    plain = Result("softmax", solution, "4096x1024", "triton", "cuda:0", status, device_name="GPU A")
+    return replace(plain, **fields)
+
+
+def timed(solution, time_us, status="pass", spread=1.02, **fields):
+    speedup = 100 / time_us
+    interval = {"speedup_low": speedup / spread, "speedup_high": speedup * spread, "verdict": "faster"}
+    figures = {"time_us": time_us, "reference_time_us": 100.0, "speedup": speedup, "gbps": 2500.0}
+    return row(solution, status, **figures | interval | fields)
+
+
+def render(results, terminal=False, **options):
+    out = io.StringIO()
+    render_results(results, Console(file=out, width=80, force_terminal=terminal), **options)
+    return Text.from_ansi(out.getvalue()).plain if terminal else out.getvalue()
+
+
+def test_only_scored_rows_are_marked_and_averaged():
+    others = [timed("fragile", 1.0, "fragile"), timed("baseline:b", 2.0, role="baseline")]
+    on_cpu = timed("loop", 200.0, device="cpu", device_name=None, case="small")
+    text = render([timed("slow", 50.0), timed("quick", 12.5), on_cpu, *others])
+    assert "softmax 4096x1024 * quick triton pass 12.5 us 100 us 8.00x faster 2500" in " ".join(text.split())
+    assert text.count(" * ") == 2
+    assert "on GPU A: 4.00x over 2 scored rows" in text
+    assert "on cpu: 0.50x over 1 scored row" in text
+    assert "5 rows: 4 pass, 1 fragile" in text
+
+
+def test_a_narrow_terminal_loses_nothing():
+    name = "a_solution_with_a_very_long_name_v2"
+    text = render([timed(name, 12.5), row("bad", "compile_error", backend="cuda+triton")], terminal=True)
+    assert max(map(len, text.splitlines())) <= 80
+    assert all(part in text for part in (name, "softmax  4096x1024", "8.00x faster", "compile_error", "2500"))
+
+
+def test_rows_say_what_happened_without_a_gpu():
+    text = render([row("t", reason="interpreted", device="cpu"), row("c", "built", device="cpu")])
+    assert "Triton's interpreter" in text
+    assert "compiled, but not run" in text
+    assert "Geometric" not in text
+
+
+def test_a_failure_is_told_once_with_its_place_and_log():
+    broken = row("s", "compile_error", message="no such name", file="s.py", line=7, log="logs/s.log")
+    text = render([broken, replace(broken, case="small")], folder=Path("results/one"))
+    assert text.count("no such name") == 1
+    assert all(part in text for part in ("[4096x1024, small]", "s.py:7", "results/one/logs/s.log"))
+
+
+def test_users_text_is_neither_markup_nor_terminal_codes():
+    odd = "a[i] [/x] :smile: \x1b[2J\x1b]0;title\x07"
+    result = row(odd, "crash", problem=odd, case=odd, reason=odd, message=odd + "\nmore", file=odd, log=odd)
+    for text in (render([result]), plain_line(result)):
+        assert "a[i] [/x] :smile:" in text
+        assert not set(text) & {"\x1b", "\x07"}
+    assert "\n" not in plain_line(result)
+
+
+def test_a_large_run_is_summarised_in_bounded_memory():
+    alive = weakref.WeakSet()
+
+    def results():
+        for number in range(3000):
+            alive.add(result := row(f"s{number}", "incorrect", message=f"wrong {number}"))
+            assert len(alive) < 400
+            yield result
+
+    text = render(results())
+    assert "3000 rows: 3000 incorrect" in text
+    assert "wrong 19\n" in text
+    assert "2980 more rows" in text
+
+
+def test_durations_round_into_the_next_unit():
+    assert [duration(us) for us in (4.2, 99.99, 999.9, 2.5e6)] == ["4.20 us", "100 us", "1.00 ms", "2.50 s"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "change", "verdict"),
+    [
+        (timed("s", 10.0), timed("s", 12.0), "same_status", "slower"),
+        (timed("s", 10.0), timed("s", 8.0), "same_status", "faster"),
+        (timed("s", 10.0), timed("s", 12.0, spread=1.3), "same_status", "tie"),
+        (timed("s", 10.0, spread=1), timed("s", 10.05, spread=1), "same_status", "tie"),
+        (timed("s", 10.0), timed("s", 20.0, speedup_low=None), "same_status", None),
+        (row("s", "built"), row("s", "crash"), "newly_failing", None),
+        (row("s"), row("s", "harness_error"), "status_changed", None),
+        (row("s", role="baseline"), row("s", "crash", role="baseline"), "status_changed", None),
+        (row("s", "incorrect"), row("s"), "fixed", None),
+        (row("s", "compile_error"), row("s", "built"), "fixed", None),
+        (row("s", "incorrect"), row("s", "built"), "status_changed", None),
+    ],
+)
+def test_changes_and_verdicts(a, b, change, verdict):
+    (pair,) = pair_up([a], [b])
+    assert (pair.change, pair.verdict) == (change, verdict)
+
+
+def run_compare(tmp_path, a, b, *options):
+    for name, results in (("a.csv", a), ("b.csv", b)):
+        (tmp_path / name).write_text(csv_header() + "".join(map(csv_line, results)))
+    return CliRunner().invoke(compare, [str(tmp_path / "a.csv"), str(tmp_path / "b.csv"), *options])
+
+
+def test_compare_exits_with_1_only_when_a_row_newly_fails(tmp_path):
+    before = [timed("s", 10.0), timed("t", 10.0), row("gone")]
+    slower = run_compare(tmp_path, before, [timed("s", 40.0), timed("t", 10.0), row("new")])
+    assert (slower.exit_code, slower.stderr) == (0, "")
+    assert all(part in slower.stdout for part in ("+300.0% slower", "+100.0% over 2", "1 added, 1 removed"))
+    broken = run_compare(tmp_path, before, [row("s", "incorrect")])
+    assert (broken.exit_code, "1 newly failing" in broken.stdout) == (1, True)
+
+
+def test_json_keeps_the_warning_off_stdout(tmp_path):
+    done = run_compare(tmp_path, [timed("s", 10.0)], [timed("s", 5.0, device_name="GPU B")], "--json")
+    record = json.loads(done.stdout)
+    assert (record["time_ratio"], record["verdict"], record["status_b"]) == (0.5, "faster", "pass")
+    assert "A ran on GPU A and B on GPU B" in done.stderr
+
+
+def test_a_long_comparison_keeps_the_rows_that_matter(tmp_path):
+    same = [timed(f"s{number}", 10.0) for number in range(400)]
+    done = run_compare(tmp_path, [*same, row("zebra")], [*same, row("zebra", "crash")])
+    assert "zebra" in done.stdout
+    assert len(done.stdout.splitlines()) < 310
+
+
+def test_compare_refuses_an_empty_run(tmp_path):
+    assert isinstance(run_compare(tmp_path, [row("s")], []).exception, UsageError)
+
+
+def test_compare_imports_neither_torch_nor_pandas():
+    code = "import sys, harness.cli.compare; print(sorted({'torch', 'pandas'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1]) == b"[]\n"
