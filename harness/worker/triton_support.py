@@ -85,7 +85,7 @@ class AbsentGpu:
 
     def __init__(self, capability: Sequence[int]) -> None:
         self._capability = (capability[0], capability[1])
-        self._functions: list[Any] = []
+        self._kernels: list[tuple[Any, str]] = []  # each one's @jit function and cache key
         gpu = device_properties(self._capability)
         properties = {
             "max_shared_mem": gpu.shared_memory_per_block_optin,
@@ -102,7 +102,7 @@ class AbsentGpu:
     @property
     def compiled(self) -> int:
         """How many kernels are ready in the cache, those that were there already included."""
-        return len({kernel for _, kernel in self._functions})
+        return len({key for _, key in self._kernels})
 
     def get_current_target(self) -> Any:
         return _target(self._capability)
@@ -120,7 +120,7 @@ class AbsentGpu:
         from triton.backends.nvidia import driver
 
         known = self.compiled
-        self._functions.append((getattr(source, "fn", None), metadata.hash))
+        self._kernels.append((getattr(source, "fn", None), metadata.hash))
         # Triton 3.6 compiles a C stub for each signature, which needs libcuda but no GPU.
         if self.compiled > known and hasattr(driver, "make_launcher"):
             with contextlib.suppress(Exception):
@@ -133,7 +133,7 @@ class AbsentGpu:
         from triton.compiler.compiler import max_shared_mem
 
         max_shared_mem.cache_clear()
-        for function, _ in self._functions:
+        for function, _ in self._kernels:
             getattr(function, "device_caches", {}).clear()
 
 
@@ -202,7 +202,7 @@ def interpret() -> None:
         setattr(Autotuner, name, method)
     _accept_what_a_gpu_does(interpreter)
     _refuse_libdevice()
-    _refuse_bfloat16_arithmetic(interpreter.InterpreterBuilder)
+    _refuse_bfloat16_arithmetic(interpreter)
 
 
 def _accept_what_a_gpu_does(interpreter: Any) -> None:
@@ -246,19 +246,24 @@ def _refuse_libdevice() -> None:
             setattr(module, name, refusal(name))
 
 
-def _refuse_bfloat16_arithmetic(builder: Any) -> None:
+def _refuse_bfloat16_arithmetic(interpreter: Any) -> None:
     """The interpreter holds bfloat16 as integers and computes on those, silently wrong."""
 
-    def guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
-        def guard(*args: Any, **kwargs: Any) -> Any:
-            if any(str(getattr(getattr(arg, "dtype", None), "scalar", "")) == "bf16" for arg in args):
+    def guard(owner: Any, name: str, unless_with: str | None = None) -> None:
+        operation = getattr(owner, name)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            types = {str(getattr(getattr(arg, "dtype", arg), "scalar", "")) for arg in args}
+            if "bf16" in types and unless_with not in types:
                 raise InterpreterLimit("Triton's interpreter cannot compute in bfloat16")
             return operation(*args, **kwargs)
 
-        return guard
+        setattr(owner, name, guarded)
 
-    for name in ("binary_op", "unary_op", "create_dot", "create_fma", "create_clampf"):
-        setattr(builder, name, guarded(getattr(builder, name)))
+    for name in ("binary_op", "unary_op", "create_dot", "create_fma", "create_clampf", "create_atomic_rmw"):
+        guard(interpreter.InterpreterBuilder, name)
+    guard(interpreter.InterpreterBuilder, "cast_impl", unless_with="fp32")
+    guard(interpreter.ReduceScanOpInterface, "apply")
 
 
 def is_compile_error(error: BaseException) -> bool:
