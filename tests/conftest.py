@@ -1,0 +1,36 @@
+"""Skips what this machine cannot run, and keeps tests out of the user's build cache."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from harness.system.gpus import visible_gpus
+from harness.system.toolchain import NO_NVCC, find_toolchain
+
+pytest.register_assert_rewrite("scenarios")
+
+
+@functools.cache
+def _lacking(marker: str) -> str | None:
+    if marker == "gpu":
+        return None if visible_gpus() else "no NVIDIA GPU is visible"
+    return None if find_toolchain().nvcc else NO_NVCC
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        for marker in ("gpu", "nvcc"):
+            if item.get_closest_marker(marker) and (reason := _lacking(marker)):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    """One cache for all tests, so that what every build shares is compiled once."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNELGAUGE_CACHE", str(folder))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield folder

@@ -1,0 +1,70 @@
+"""The whole pipeline through the command line, on a GPU."""
+
+from pathlib import Path
+
+import pytest
+from scenarios import CUDA, FIVE, Run, assert_five_right_rows, line_of, run, triton_candidate, write_problem
+
+pytestmark = pytest.mark.gpu
+
+GPU = ("--device", "cuda")
+
+MORE = {
+    "d_illegal_address": triton_candidate(in_kernel="tl.store(y + (at.to(tl.int64) + (1 << 44)), 1.0)"),
+    "d_undefined_name": triton_candidate(in_kernel="at += typo"),
+    # Fails if the launch on the GPU finds its kernel missing from the cache.
+    "f_precompiled": triton_candidate(
+        in_forward="""
+        def insist_on_a_hit(cache_hit, **_):
+            assert cache_hit or x.is_meta, "compiled while holding the GPU"
+
+        triton.knobs.compilation.listener = insist_on_a_hit
+        """,
+        block=1024,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory: pytest.TempPathFactory) -> Run:
+    root = tmp_path_factory.mktemp("gpu")
+    write_problem(root, FIVE | MORE)
+    return run(root, *GPU, "--timeout", "15")
+
+
+def test_each_kind_of_failure_costs_one_row(folder: Run) -> None:
+    assert_five_right_rows(folder)
+
+
+def test_an_illegal_address_does_not_spoil_the_next_candidate(folder: Run) -> None:
+    row = folder.rows["d_illegal_address"]
+    assert row["status"] in ("runtime_error", "crash")
+    assert "illegal" in row["message"]
+    assert folder.statuses["e_good"] == "pass"
+
+
+def test_a_triton_compile_error_points_into_the_kernel(folder: Run) -> None:
+    row = folder.rows["d_undefined_name"]
+    assert (row["status"], row["line"]) == ("compile_error", line_of("typo", MORE["d_undefined_name"]))
+
+
+def test_triton_kernels_are_compiled_before_the_gpu_is_taken(folder: Run) -> None:
+    assert folder.statuses["f_precompiled"] == "pass"
+
+
+def test_a_right_kernel_is_timed(folder: Run) -> None:
+    row = folder.rows["e_good"]
+    assert row["device"].startswith("cuda")
+    assert min(row["time_us"], row["reference_time_us"], row["wall_us"], row["reference_wall_us"]) > 0
+    assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"]
+    assert row["verdict"] in ("faster", "slower", "tie")
+
+
+@pytest.mark.nvcc
+def test_cuda_files_with_one_extension_name_are_judged_apart_and_built_once(tmp_path: Path) -> None:
+    write_problem(tmp_path, {"right": CUDA, "wrong": CUDA.replace("1.0f", "2.0f")})
+    first, second = (run(tmp_path, *GPU, output=name) for name in ("first", "second"))
+    assert first.statuses == second.statuses == {"right": "pass", "wrong": "incorrect"}
+    assert first.rows["right"]["time_us"] > 0
+    assert first.rows["wrong"]["build_path"] in ("fast", "stock")
+    assert {row["build_path"] for row in second.rows.values()} == {"cached"}

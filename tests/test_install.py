@@ -1,0 +1,69 @@
+"""Installed outside the checkout, the command runs the bundled problems."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from scenarios import CHECKOUT, PATIENCE_S
+
+pytest.importorskip("hatchling", reason="building the wheel needs hatchling, from the `dev` extra")
+
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
+OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
+
+
+def call(*command: str | Path, cwd: Path, **env: str) -> str:
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=PATIENCE_S
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_project(to: Path) -> None:
+    for name in ("harness", "problems", "solutions", "configs"):
+        shutil.copytree(CHECKOUT / name, to / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(CHECKOUT / name, to)
+
+
+def wheel(project: Path) -> str:
+    call(*PIP, "wheel", *OFFLINE, "--wheel-dir", "dist", ".", cwd=project)
+    (built,) = project.glob("dist/kernelgauge-*.whl")
+    return str(built)
+
+
+def git_url(project: Path) -> str:
+    git = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
+    for step in (("init",), ("add", "."), ("commit", "-m", "Add the project")):
+        call(*git, *step, cwd=project)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_the_installed_command_runs_a_bundled_solution(
+    package: Callable[[Path], str], tmp_path: Path
+) -> None:
+    project, site, elsewhere = tmp_path / "project", tmp_path / "site", tmp_path / "elsewhere"
+    copy_project(project)
+    call(*PIP, "install", *OFFLINE, "--target", site, package(project), cwd=tmp_path)
+    shutil.rmtree(project)
+    # A folder of the user's with our package's name must not be imported in its place.
+    (elsewhere / "harness").mkdir(parents=True)
+    (elsewhere / "harness" / "__init__.py").write_text("raise SystemExit('the wrong harness')")
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+
+    where = "from harness.system.paths import bundled_root; print(bundled_root())"
+    bundled = call(sys.executable, "-P", "-c", where, cwd=elsewhere, PYTHONPATH=path)
+    assert Path(bundled.strip()) == site.resolve() / "harness" / "bundled"
+
+    arguments = ("row_sum/triton_row", "--device", "cpu", "--json")
+    printed = call(site / "bin" / "kernelgauge", *arguments, cwd=elsewhere, PYTHONPATH=path)
+    rows = [json.loads(line) for line in printed.splitlines()]
+    assert ("triton_row", "triton", "pass") in {(r["solution"], r["backend"], r["status"]) for r in rows}
+    assert list(elsewhere.glob("results/*/results.csv"))
