@@ -111,9 +111,9 @@ def test_a_second_worker_compiles_nothing(install):
 
 def test_one_name_twice_in_a_file_gives_two_modules(install):
     install()
-    code = '#include <pybind11/pybind11.h>\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.attr("n") = %d; }'
-    modules = [cpp_extension.load_inline("twice", code % n, no_implicit_headers=True) for n in (1, 2, 1)]
-    assert [module.n for module in modules] == [1, 2, 1]
+    modules = [inline(f"int answer() {{ return {n}; }}") for n in (1, 2, 1)]
+    assert [module.answer() for module in modules] == [1, 2, 1]
+    assert modules[0].__name__ != modules[1].__name__  # pybind11 caches modules by name
 
 
 def test_a_build_directory_is_read_but_not_written(install, tmp_path):
@@ -221,6 +221,7 @@ def test_a_missing_compiler_skips(make_builder, missing, message):
     ("script", "timeout", "reason"),
     [
         ("sleep 600", 0.2, "build_timeout"),
+        ("echo 'ld: cannot find -lcuda'; exit 1", 600, "missing_library"),
         ("kill -9 $$", 600, "compiler_killed"),
         ("echo 'c++: fatal error: Killed signal terminated program cc1plus'; exit 1", 600, "compiler_killed"),
         ("echo 'main.cpp:1:1: fatal error: closing a.s: No space left on device'; exit 1", 600, "disk_full"),

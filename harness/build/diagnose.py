@@ -13,7 +13,7 @@ from harness.system.processes import describe_exit
 _SHOWN_ERRORS = 3
 _EXEC_FAILED = 70  # the fork server's code for a command that did not start
 _ERROR = re.compile(r"\b(error|fatal)( #[\w-]+)?\s*:|undefined reference|multiple definition|cannot find ")
-_PLACE = re.compile(r"([^\s:(][^:(]*)(?::(\d+)[:,]|\((\d+)\):)")
+_PLACE = re.compile(r"(?:In file included from | +from )?([^\s:(][^:(]*)(?::(\d+)[:,]|\((\d+)\):)")
 _INSTANTIATED = re.compile(r"at line (\d+) of (\S+)")
 _BINDING = re.compile(r'm\.def\("(\w+)", ')
 _USERS_WORDS = re.compile(r"^\s|#error|#warning|#pragma|static assertion")
@@ -32,6 +32,10 @@ _MACHINE_FAULTS = (
     (
         r"error: Python\.h: No such file",
         (Status.SKIPPED, "no_python_headers", "install Python's headers (python3-dev)"),
+    ),
+    (
+        r"cannot find -lcuda\b",
+        (Status.SKIPPED, "missing_library", "install NVIDIA's driver, or the toolkit's stub libraries"),
     ),
 )
 

@@ -20,7 +20,7 @@ from torch.utils import _pytree, cpp_extension
 from harness.core.result import Finding, Status
 from harness.core.wire import Message
 
-_LOAD_INLINE = cpp_extension.load_inline
+_LOAD_INLINE: Callable[..., Any] = cpp_extension.load_inline
 _JIT_COMPILE = inspect.signature(cpp_extension._jit_compile)
 
 
@@ -60,7 +60,7 @@ class BuildFailure(RuntimeError):
 
 
 class Extensions:
-    """`failures` keeps even those that the candidate caught. `guessed` says that a stub stood in for a call."""
+    """`failures` keeps those that the candidate caught too. `guessed`: a stub stood in for a call."""
 
     def __init__(self, ask: Callable[[Message], Message], runnable: bool) -> None:
         self.libraries: list[str] = []
@@ -77,7 +77,8 @@ class Extensions:
         def load_inline(*args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(_LOAD_INLINE).bind(*args, **kwargs)
             chosen = call.arguments.get("build_directory")
-            # Workers that share a folder would overwrite each other's main.cpp. A missing one fails as in torch.
+            # In a shared folder workers would overwrite each other's main.cpp.
+            # A folder that does not exist is left to fail as it does in torch.
             if not chosen or os.path.isdir(chosen):
                 private = tempfile.mkdtemp(dir=self._temp_folder)
                 self._redirected[private] = os.path.abspath(chosen) if chosen else None
