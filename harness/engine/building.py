@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 from harness.core.link import WorkerLink
-from harness.core.records import Case, digest
+from harness.core.records import digest
 from harness.core.result import Finding, Status
 from harness.engine.job import Job, Worker
 from harness.engine.session import Session
@@ -83,7 +83,7 @@ def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> No
     elif not session.gpu and "triton" in job.backend:
         job.interpreted = True
         for case in job.cases:
-            if finding := _too_large(job, case, reports.get(case.name)):
+            if finding := _too_large(job, reports.get(case.name)):
                 job.settled.setdefault(case.name, finding)
 
 
@@ -92,7 +92,7 @@ def _built(job: Job, session: Session) -> Finding:
     return Finding(Status.BUILT, "no_gpu", message)
 
 
-def _too_large(job: Job, case: Case, report: dict[str, int] | None) -> Finding | None:
+def _too_large(job: Job, report: dict[str, int] | None) -> Finding | None:
     limit = job.candidate.problem.settings.interpreter_max_elements
     if report is None or report["elements"] <= limit:
         return None

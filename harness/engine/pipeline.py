@@ -97,8 +97,10 @@ class _Pipeline:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._session.kill_children()
         self._pool.shutdown()
-        for closable in (*self._workers.values(), *self._judges.values()):
-            closable.close()
+        for worker in self._workers.values():
+            worker.close()
+        for judge in self._judges.values():
+            judge.close()
 
     def _build(self, job: Job) -> Job:
         self._emit(Activity(job.candidate, "building"))

@@ -49,6 +49,7 @@ class Session:
 
     def kill_children(self) -> None:
         """Wakes every thread that waits for a child."""
+        self.builder.close()
         self._server.close()
         self._compilers.close()
 

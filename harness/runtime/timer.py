@@ -12,7 +12,7 @@ from harness.runtime.trees import raw_bytes, tensors_in
 
 # Bound now, before a candidate can replace them.
 _clock = time.perf_counter
-_Event = torch.cuda.Event
+_Event: Any = torch.cuda.Event
 _synchronize = torch.cuda.synchronize
 
 _WARM_UP_S = 0.003
@@ -31,7 +31,7 @@ class Timer:
     """With `restore`, inputs get their first values back before each call, for models that work in place."""
 
     def __init__(self, model: Callable[..., Any], inputs: list[Any], device: str, restore: bool) -> None:
-        self._call = lambda: model(*inputs)
+        self._call: Callable[[], Any] = lambda: model(*inputs)
         self._on_gpu = device == "cuda"
         self._saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(inputs)] if restore else []
         self._host_us = 0.0
@@ -39,7 +39,8 @@ class Timer:
 
     def warm_up(self) -> float:
         """Runs the call until it has settled, and returns roughly how many microseconds it takes."""
-        host, whole = [], []
+        host: list[float] = []
+        whole: list[float] = []
         while len(whole) < 2 or sum(whole[1:]) < _WARM_UP_S:
             self._restore()
             self._finish()

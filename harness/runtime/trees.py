@@ -105,7 +105,7 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     length = (reach + 1) * tensor.element_size() if tensor.numel() else 0
     view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return view.set_(
-        tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.element_size(), (length,)
+        tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.element_size(), (length,), (1,)
     )
 
 

@@ -72,8 +72,10 @@ class _Server:
         if pid == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for end in (self._control, self._wakeup, self._alarm, Channel(leash), *self._leashes.values()):
-                end.close()
+            self._wakeup.close()
+            self._alarm.close()
+            for channel in (self._control, Channel(leash), *self._leashes.values()):
+                channel.close()
             _become(request, output, passed)
         for fd in (output, *passed):
             os.close(fd)

@@ -1,6 +1,8 @@
 """What a worker does for the judge. Each public method answers one kind of request."""
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ class CandidateRunner:
         self._channel = channel
         self._extensions = extensions
         self._device = device
-        self._disguise = contextlib.ExitStack()
+        self._disguise: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self._model_class: Any = None
         self._model: Any = None
         self._arena: Arena | None = None
@@ -37,14 +39,17 @@ class CandidateRunner:
     def load(self, request: Message) -> Message:
         if request["interpreted"]:
             triton_support.interpret()
-            self._disguise.enter_context(pretend_cuda("cpu", tuple(request["capability"])))
-        self._model_class = import_model_class(request["path"], request["source"])
+            self._disguise = partial(pretend_cuda, "cpu", tuple(request["capability"]))
+        with self._disguise():
+            self._model_class = import_model_class(request["path"], request["source"])
         return {}
 
     def construct(self, request: Message) -> Message:
         self._model = self._timer = None
         setup = Setup(**request["setup"])
-        self._model = setup.make_model(setup.load_reference(), self._model_class)
+        reference = setup.load_reference()
+        with self._disguise():
+            self._model = setup.make_model(reference, self._model_class)
         return {}
 
     def attach(self, request: Message) -> Message:
@@ -55,7 +60,9 @@ class CandidateRunner:
 
     def call(self, request: Message) -> Message:
         inputs = self._receive(request["layout"])
-        return self._deliver(self._model(*inputs), request["layout"])
+        with self._disguise():
+            output = self._model(*inputs)
+        return self._deliver(output, request["layout"])
 
     def warm_up(self, request: Message) -> Message:
         self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["restore"])
