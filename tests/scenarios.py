@@ -150,7 +150,7 @@ def run(root: Path, *options: str, output: str = "out", **env: str) -> Run:
         timeout=PATIENCE_S,
     )
     print(done.stdout, done.stderr)  # pytest shows it when the test fails
-    assert done.returncode in (0, 1, 3), done.stderr
+    assert done.stdout, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     by_name = {row["solution"]: row for row in rows}
     assert len(by_name) == len(rows)

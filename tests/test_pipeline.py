@@ -206,7 +206,7 @@ def test_a_broken_reference_is_not_the_candidates_fault(tmp_path: Path) -> None:
     done = run(tmp_path, *CPU)
     assert done.statuses == {"unlucky": "problem_error", "good": "pass"}
     assert "typo" in done.rows["unlucky"]["message"]
-    assert done.code != 1
+    assert done.code == 2
 
 
 def test_ctrl_c_keeps_finished_rows_and_resume_does_the_rest(tmp_path: Path) -> None:
