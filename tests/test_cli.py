@@ -41,7 +41,8 @@ class ModelNew(torch.nn.Module):
         return y
 """
 WRONG = RIGHT.replace("* 2", "* 3")
-ENDLESS = RIGHT.replace('print("chatter")', '__import__("time").sleep(3600)')
+# Reading a value ends the build stage's rehearsal, so this stalls only once it is judged.
+ENDLESS = RIGHT.replace('print("chatter")', '__import__("time").sleep(3600 + x[0].item())')
 
 
 @pytest.fixture(autouse=True)
@@ -176,7 +177,7 @@ def test_resume_follows_problem_yaml(root):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_shows_its_rows_and_resumes(root, stop):
     write(root / "solutions/double/slow.py", ENDLESS)
-    command = [sys.executable, str(RUN), "--timeout", "600", "-j", "1"]
+    command = [sys.executable, str(RUN), "--timeout", "120", "-j", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "double/right" in line)
         process.send_signal(stop)
