@@ -42,10 +42,11 @@ interpreter_max_elements: 2000000
 
 # false checks without timing.
 timing: true
-# A round times both the reference and the candidate. More rounds narrow the speedup's interval.
+# A round times both the reference and the candidate. Timing stops after min_rounds once the
+# speedup's interval is within 0.5%.
 min_rounds: 5
 max_rounds: 20
-# Seconds of timing for one result, after which no round beyond min_rounds starts.
+# Seconds of timing for one result, after which no round beyond the third starts.
 timing_budget_s: 0.5
 # A difference smaller than this is a tie.
 min_effect_percent: 1

@@ -1,0 +1,97 @@
+"""The comparison and its wording, on CPU tensors."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness.core.settings import Settings
+from harness.judge import closeness
+from harness.judge.mismatch import describe_mismatch, locate
+from harness.judge.tolerance import Bounds, bounds_for, magnitude
+from harness.runtime.arena import Arena
+from harness.runtime.models import load_module
+from harness.runtime.trees import clone_exactly, decode, encode, flatten, raw_bytes
+
+VALUES = st.sampled_from([0.0, 1.0, 1.00001, -1.0, 1e-30, 1e30, math.inf, -math.inf, math.nan])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(VALUES, VALUES), min_size=1, max_size=7))
+def test_the_chunked_comparison_agrees_with_allclose(pairs):
+    actual, expected = torch.tensor(pairs).T
+    bounds = Bounds(1e-6, 1e-4)
+    close = torch.isclose(actual, expected, bounds.rtol, bounds.atol, equal_nan=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(closeness, "_CHUNK", 3)
+        assert torch.equal(closeness.outside(actual, expected, bounds), ~close)
+        assert closeness.error_if_close(actual, expected, bounds) is None or close.all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "where", "words"),
+    [
+        ((4, 300), (slice(None), slice(256, None)), "columns 256 to 299 of every row"),
+        ((4, 300), (3,), "every column of row 3"),
+        ((4, 300), (slice(None), slice(3, None, 4)), "columns 3 to 299 in steps of 4 of every row"),
+        ((4, 300), ([0, 1], [5, 6]), "scattered within columns 5 to 6 of rows 0 to 1"),
+        ((10,), (slice(8, None),), "elements 8 to 9"),
+        ((2, 3, 4), (slice(None), 2), "position 2 of axis 1"),
+        ((2, 3), (), "everywhere"),
+    ],
+)
+def test_a_mismatch_says_where_it_lies(shape, where, words):
+    wrong = torch.zeros(shape, dtype=torch.bool)
+    wrong[where] = True
+    assert locate(wrong) == words
+
+
+def test_a_mismatch_names_the_count_and_the_worst_element():
+    expected = torch.ones(2, 3)
+    actual = torch.tensor([[1, 1, 2.0], [1, 1, 9.0]])
+    text = describe_mismatch(actual, expected, actual != expected, Bounds(0.1, 0.1))
+    assert "2 of 6 elements" in text
+    assert "at [1, 2], is 9, expected 1" in text
+
+
+def test_the_absolute_tolerance_follows_the_outputs_unless_it_is_given():
+    scale = magnitude(torch.tensor([0.0, 0.0, 0.0, 2e-5, 2e-5, 1e9, math.inf]))
+    assert bounds_for(torch.float32, scale, Settings()).atol == pytest.approx(2e-9)
+    given_here = Settings(atol={"float32": 0.5}, rtol=0.25)
+    assert bounds_for(torch.float32, scale, given_here, allowance=7) == Bounds(0.5, 0.25)
+    assert bounds_for(torch.int64, scale, given_here) == Bounds(0, 0)
+
+
+def test_inputs_keep_their_nesting_and_types():
+    tensor = torch.ones(2)
+    inputs = [tensor, (1, 2.5, None), {"k": [True, "text"], 3: torch.float16}]
+    assert decode(encode(inputs, lambda _: 0), [tensor]) == inputs
+    assert flatten((tensor, {"a": [1]})) == {"output[0]": tensor, "output[1]['a'][0]": 1}
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[0].expand(5, 4), lambda x: x[:0]]
+)
+def test_strides_survive_the_arena(make):
+    tensor = make(torch.arange(12.0).view(3, 4))
+    arena, size = Arena(4096, "cpu"), raw_bytes(tensor).numel()
+    arena.data[512 : 512 + size] = raw_bytes(tensor)
+    slot = {
+        "offset": 512,
+        "bytes": size,
+        "dtype": "float32",
+        "shape": tensor.shape,
+        "strides": tensor.stride(),
+    }
+    for copy in (arena.view(slot), clone_exactly(tensor)):
+        assert torch.equal(copy, tensor)
+        assert (copy.stride(), copy.storage_offset()) == (tensor.stride(), 0)
+    arena.close()
+
+
+def test_a_shape_reaches_the_variables_derived_from_it(tmp_path):
+    path = tmp_path / "reference.py"
+    path.write_text("rows, cols = 2, 3\nshape = (rows, cols * 2)\n")
+    assert load_module("shape_example", str(path), variables={"cols": 5}).shape == (2, 10)
