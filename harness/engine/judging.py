@@ -39,6 +39,7 @@ class Judge:
     def judge(self, job: Job, first_worker: Worker | None) -> Iterator[tuple[Case, dict[str, Any]]]:
         """Each case's result fields. A worker serves case after case until something goes wrong in it."""
         worker, loaded = first_worker, False
+        last = next((case for case in reversed(job.cases) if case.name not in job.settled), None)
         try:
             for case in job.cases:
                 if case.name in job.settled:
@@ -48,7 +49,7 @@ class Judge:
                 worker = worker or Worker(self._session, job, self._device)
                 fields = self._row(job, case, worker, loaded)
                 loaded = Status(fields["status"]).may_be_timed
-                if not loaded or case is job.cases[-1]:
+                if not loaded or case is last:
                     worker.close()
                     worker, loaded = None, False
                 yield case, fields | {"judge_s": time.monotonic() - started}
