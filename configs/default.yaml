@@ -15,6 +15,10 @@ stock_build: false
 cache_limit_gb: 10
 # Files in problems/<name>/baselines/ to time beside the solutions, such as [unfused].
 baselines: []
+# Keeps workers and compilers from the network and from other files, where the kernel can.
+confine: true
+# Runs each candidate under compute-sanitizer. Slow, and nothing is timed.
+sanitize: false
 
 # --- Checking ---
 
@@ -35,6 +39,12 @@ truth: precise
 precision: native
 # The mode of both models: train, as a new nn.Module is, or eval.
 mode: train
+# After the problem's own inputs, also try signed, scaled and uneven inputs and changed weights.
+stress: true
+# The values that inputs may take, by name or position: {x: [0, 1]}. Stress trials stay inside.
+domain: {}
+# true scores a right answer that ran none of its own kernels, and does not count it as failed.
+allow_torch_only: false
 # With no GPU, Triton's interpreter checks only the cases with at most this many elements.
 interpreter_max_elements: 2000000
 

@@ -143,6 +143,20 @@ def _tolerance(value: Any) -> Tolerance:
     return None if value is None else float(number(value))
 
 
+def _domain(value: Any) -> dict[str, list[float]]:
+    """Inputs go by their position or their name in `forward`; null leaves a side open."""
+    wanted = "ranges by input name or position, such as {x: [0, 1], 1: [0, null]}"
+    ranges = {}
+    for name, limits in value.items() if isinstance(value, dict) else () if value is None else [("", None)]:
+        if not isinstance(limits, list | tuple) or len(limits) != 2:
+            raise ValueError(wanted)
+        low, high = (side if limit is None else limit for limit, side in zip(limits, (-1e308, 1e308), strict=True))
+        if not all(isinstance(limit, int | float) for limit in (low, high)) or not low <= high:
+            raise ValueError(wanted)
+        ranges[str(name)] = [max(float(low), -1e308), min(float(high), 1e308)]
+    return ranges
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
     "jobs": lambda value: None if value is None else _number(1, 1024, whole=True)(value),
@@ -150,6 +164,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "stock_build": _flag,
     "cache_limit_gb": _number(0, 1e6),
     "baselines": _names,
+    "confine": _flag,
+    "sanitize": _flag,
+    "stress": _flag,
+    "domain": _domain,
+    "allow_torch_only": _flag,
     "seed": _number(0, 2**32 - 1, whole=True),
     "trials": _number(1, 1000, whole=True),
     "timeout": _number(0.01, 86400),

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 FORMAT_VERSION = 1
+ALLOWED = "allowed"  # the reason of a torch_only row under allow_torch_only
 
 
 class Status(StrEnum):
@@ -58,6 +59,9 @@ class Result:
     build_s: float | None = None
     build_path: str | None = None
     judge_s: float | None = None
+    own_share: float | None = None
+    own_kernels: str | None = None
+    problem_flaw: str | None = None
     phase: str | None = None
     line: int | None = None
     role: str = "candidate"
@@ -83,12 +87,13 @@ class Result:
     @property
     def failed(self) -> bool:
         """Whether this row makes the command exit with 1."""
-        return self.role == "candidate" and self.status.failed
+        return self.role == "candidate" and self.status.failed and self.reason != ALLOWED
 
     @property
     def scored(self) -> bool:
         """Whether this row is ranked and enters means."""
-        return self.role == "candidate" and self.status is Status.PASS
+        right = self.status is Status.PASS or (self.status is Status.TORCH_ONLY and self.reason == ALLOWED)
+        return self.role == "candidate" and right and not self.problem_flaw
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"status": self.status.value}

@@ -15,6 +15,8 @@ class Settings:
     stock_build: bool = False
     cache_limit_gb: float = 10.0
     baselines: list[str] = field(default_factory=list)
+    confine: bool = True
+    sanitize: bool = False
 
     seed: int = 42
     trials: int = 3
@@ -24,6 +26,9 @@ class Settings:
     truth: str = "precise"
     precision: str = "native"
     mode: str = "train"
+    stress: bool = True
+    domain: dict[str, list[float]] = field(default_factory=dict)
+    allow_torch_only: bool = False
     interpreter_max_elements: int = 2_000_000
 
     timing: bool = True
@@ -34,4 +39,4 @@ class Settings:
 
 
 # These describe a whole run, so a problem.yaml cannot set them.
-RUN_WIDE = ("device", "jobs", "build_timeout", "stock_build", "cache_limit_gb", "baselines")
+RUN_WIDE = ("device", "jobs", "build_timeout", "stock_build", "cache_limit_gb", "baselines", "confine", "sanitize")
