@@ -1,0 +1,117 @@
+"""What the GPU ran and for how long, from CUPTI's activity API. torch.profiler takes seconds to start."""
+
+import ctypes
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+# From cupti_activity.h. The offsets hold for Kernel8 to Kernel10, Memcpy5, Memcpy6 and Memset4.
+_MEMCPY, _MEMSET, _CONCURRENT_KERNEL = _KINDS = (1, 2, 10)
+_START, _END, _NAME = 16, 24, 104
+_FLUSH_FORCED = 1
+_KNOWN_LIBRARIES = ("libcupti.so.12", "libcupti.so.13")
+_BUFFER_BYTES = 8 * 2**20
+
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_Request = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_SIZE), ctypes.POINTER(_SIZE))
+_Complete = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, _POINTER, _SIZE, _SIZE)
+
+
+class Unavailable(Exception):
+    """Says why nothing can be recorded."""
+
+
+class Activity(NamedTuple):
+    kernel: str | None  # the mangled name; None for a copy or a fill
+    nanoseconds: int
+
+
+class Recorder:
+    """CUPTI keeps the callbacks for good, so a process has one of these: see `recorder`."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._buffers: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
+        self._activities: list[Activity] = []
+        self._callbacks = _Request(self._lend), _Complete(self._take_back)
+
+    def start(self) -> None:
+        torch.cuda.synchronize()
+        try:
+            self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
+            for kind in _KINDS:
+                self._call("cuptiActivityEnable", kind)
+            # A known kernel tells a call that launches nothing from a CUPTI that records nothing.
+            torch.cuda._sleep(1)
+            if not any("spin_kernel" in (activity.kernel or "") for activity in self.collect()):
+                raise Unavailable("CUPTI records no kernels on this machine")
+        except BaseException:
+            self.stop()
+            raise
+
+    def collect(self) -> list[Activity]:
+        """Waits for the GPU, and returns what it ran since the last call."""
+        torch.cuda.synchronize()
+        self._call("cuptiActivityFlushAll", _FLUSH_FORCED)
+        activities, self._activities = self._activities, []
+        dropped = _SIZE()
+        self._library.cuptiActivityGetNumDroppedRecords(None, 0, ctypes.byref(dropped))
+        if dropped.value:
+            raise Unavailable(f"CUPTI dropped {dropped.value} records")
+        return activities
+
+    def stop(self) -> None:
+        for kind in _KINDS:
+            self._library.cuptiActivityDisable(kind)
+        self._library.cuptiActivityFlushAll(_FLUSH_FORCED)
+        self._activities = []
+
+    def _call(self, function: str, *args: object) -> None:
+        if status := getattr(self._library, function)(*args):
+            text = ctypes.c_char_p()
+            self._library.cuptiGetResultString(status, ctypes.byref(text))
+            raise Unavailable(f"{function} gave {text.value.decode() if text.value else status}")
+
+    def _lend(
+        self,
+        address: "ctypes._Pointer[ctypes.c_void_p]",
+        size: "ctypes._Pointer[ctypes.c_size_t]",
+        most_records: "ctypes._Pointer[ctypes.c_size_t]",
+    ) -> None:
+        buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()  # records are aligned to 8 bytes
+        self._buffers[ctypes.addressof(buffer)] = buffer
+        address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+
+    def _take_back(self, context: int | None, stream: int, address: int, size: int, valid: int) -> None:
+        record = _POINTER()
+        advance = self._library.cuptiActivityGetNextRecord
+        while valid and not advance(_POINTER(address), _SIZE(valid), ctypes.byref(record)) and record.value:
+            if activity := read_record(record.value):
+                self._activities.append(activity)
+        self._buffers.pop(address, None)
+
+
+def read_record(address: int) -> Activity | None:
+    kind = ctypes.c_uint32.from_address(address).value
+    if kind not in _KINDS:
+        return None
+    start, end = (ctypes.c_uint64.from_address(address + offset).value for offset in (_START, _END))
+    nanoseconds = max(end - start, 0) if start else 0  # CUPTI leaves 0 for a time that it does not know
+    if kind != _CONCURRENT_KERNEL:
+        return Activity(None, nanoseconds)
+    name = ctypes.c_char_p.from_address(address + _NAME).value or b""
+    return Activity(name.decode(errors="replace"), nanoseconds)
+
+
+@functools.cache
+def recorder() -> Recorder:
+    """Uses the copy that torch loaded, which matches its CUDA."""
+    name = f"libcupti.so.{(torch.version.cuda or '').partition('.')[0]}"
+    if name not in _KNOWN_LIBRARIES:
+        raise Unavailable(f"the records of {name} are not known; CUDA 12 and 13 are")
+    try:
+        return Recorder(ctypes.CDLL(name, mode=os.RTLD_NOLOAD))
+    except OSError:
+        raise Unavailable(f"this build of torch does not load {name}") from None

@@ -1,0 +1,265 @@
+"""Tells, on the CPU, a candidate's own code from a wrapper around torch's operators, by what it does."""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import cpp_extension
+
+from harness.worker.guards import PoisonedMemory
+from harness.worker.pretend import patched
+from harness.worker.watching import (
+    CONSTANT,
+    EMPTY,
+    FULL,
+    Watcher,
+    hide_from_dynamo,
+    is_plain,
+    leaves,
+    operator_name,
+)
+
+_FROM_NUMBER = FULL | {"scalar_tensor", "fill_", "lift_fresh"}
+_NO_WORK = EMPTY | CONSTANT | _FROM_NUMBER | {"zero_"}
+_COPIES = {"clone", "copy_", "_to_copy"}
+_MOST_OVERHEAD_SECONDS = 3.0
+_BATCH_BYTES = 128 * 2**20
+
+_operators: set[str] = set()
+_libraries: set[str] = set()
+_recordings: list["Recording"] = []
+
+
+def install() -> None:
+    """Makes each extension that is loaded from now on report its calls. Follows `Extensions.install`."""
+    build: Callable[..., Any] = cpp_extension._jit_compile
+
+    @functools.wraps(build)
+    def build_and_watch(*args: Any, **kwargs: Any) -> Any:
+        known = set(torch._C._dispatch_get_all_op_names())
+        loaded = build(*args, **kwargs)
+        _operators.update(
+            name.partition(".")[0] for name in set(torch._C._dispatch_get_all_op_names()) - known
+        )
+        if isinstance(loaded, ModuleType):
+            _watch_members(loaded, set())
+        _libraries.add(str(getattr(loaded, "__file__", loaded)))
+        return loaded
+
+    vars(cpp_extension)["_jit_compile"] = build_and_watch
+
+
+def _watch_members(owner: Any, seen: set[int]) -> None:
+    seen.add(id(owner))
+    for name, member in list(vars(owner).items()):
+        if name.startswith(("__", "_pybind11")) and name != "__call__":
+            continue
+        if inspect.isbuiltin(member):
+            setattr(owner, name, _Function(name, member))
+        elif isinstance(member, staticmethod) and inspect.isbuiltin(member.__func__):
+            setattr(owner, name, _Function(name, member.__func__))
+        elif type(member).__name__ == "instancemethod":  # pybind11's methods
+            setattr(owner, name, functools.partialmethod(_Function(name, member.__func__)))
+        elif id(member) not in seen and isinstance(member, type | ModuleType):
+            home = member.__module__ if isinstance(member, type) else member.__name__
+            if f"{home}.".startswith(f"{owner.__name__}."):
+                _watch_members(member, seen)
+
+
+class _Function:
+    """Like a builtin, and unlike a Python function, it does not bind when it is a class's attribute."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.__doc__ = function.__doc__
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _recordings:
+            return _recordings[-1].call(self.__name__, self._function, args, kwargs)
+        return self._function(*args, **kwargs)
+
+
+class Recording:
+    """`seconds` has the time in each piece of own code. `doubt` says why a piece may be missing."""
+
+    def __init__(self, libraries: list[str]) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.total_seconds = 0.0
+        self.doubt: str | None = None
+        self._libraries = libraries
+        self._overhead = 0.0
+        self._inside = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if interpreter := sys.modules.get("triton.runtime.interpreter"):
+                executor = interpreter.GridExecutor
+                stack.enter_context(patched(executor, __call__=self._timed_launch(executor.__call__)))
+            if _operators:
+                for kind in (OpOverload, OpOverloadPacket):
+                    stack.enter_context(patched(kind, __call__=self._watched_operator(kind.__call__)))
+            if self._libraries:
+                # Stale memory may hold the answer already, and then writing it would change nothing.
+                stack.enter_context(PoisonedMemory())
+            _recordings.append(self)
+            stack.callback(_recordings.pop)
+            start = perf_counter()
+            yield
+            self.total_seconds = perf_counter() - start - self._overhead
+        if unwatched := set(self._libraries) - _libraries:
+            self.doubt = f"calls into {min(unwatched)} cannot be watched"
+
+    def _timed_launch(self, launch: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            start = perf_counter()
+            result = launch(executor, *args, **kwargs)
+            self.seconds[executor.fn.__name__] += perf_counter() - start
+            return result
+
+        return timed
+
+    def _watched_operator(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            name = operator._schema.name if isinstance(operator, OpOverload) else operator._qualified_op_name
+            if name in _operators:
+                return self.call(name, functools.partial(call, operator), args, kwargs)
+            return call(operator, *args, **kwargs)
+
+        return watched
+
+    def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._inside or torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        start = perf_counter()
+        watcher = _Call((args, kwargs), name in self.seconds, _MOST_OVERHEAD_SECONDS - self._overhead)
+        self._inside = True
+        try:
+            with watcher:
+                entered = perf_counter()
+                result = function(*args, **kwargs)
+                outside_aten = perf_counter() - entered - watcher.handling_seconds
+        finally:
+            self._inside = False
+        if own := watcher.was_own(result):
+            self.seconds[name] += outside_aten
+        elif own is None:
+            self.doubt = f"it is not clear whether {name} computes anything itself"
+        self._overhead += perf_counter() - start - outside_aten - watcher.aten_seconds
+        return result
+
+
+hide_from_dynamo(Recording.call)
+
+
+class _Call(Watcher):
+    """Watches one call of an extension. Memory that changes between operators is the extension's doing."""
+
+    def __init__(self, arguments: Any, known_own: bool, budget_seconds: float) -> None:
+        super().__init__()
+        self.aten_seconds = self.handling_seconds = 0.0
+        self._wrote = known_own
+        self._budget_seconds = budget_seconds
+        self._digests: dict[int, tuple[torch.UntypedStorage, int]] = {}
+        self._batch_bytes = 0
+        self._aten_computed = self._aten_took_number = False
+        given = _storages(arguments)
+        self._has_arguments = bool(given)
+        self._from_arguments = set(given)
+        if self._looking:
+            self._remember(given)
+
+    @property
+    def _looking(self) -> bool:
+        return not self._wrote and self.handling_seconds - self.aten_seconds < self._budget_seconds
+
+    def run_aten(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        start = perf_counter()
+        name = operator_name(func)
+        looking = self._looking and not func.is_view and name != "_local_scalar_dense"
+        if looking:
+            inputs = _storages((args, kwargs))
+            changing = _storages(_written_by(func, args, kwargs))
+            self._meet(inputs)
+            self._compare(changing)
+        entered = perf_counter()
+        result = func(*args, **kwargs)
+        self.aten_seconds += perf_counter() - entered
+        self._aten_took_number |= name in _FROM_NUMBER
+        if looking:
+            outputs = changing | {key: new for key, new in _storages(result).items() if key not in inputs}
+            self._remember(outputs)
+            if name not in _NO_WORK and not self._from_arguments.isdisjoint(inputs):
+                self._from_arguments.update(outputs)
+                self._aten_computed |= name not in _COPIES or not _is_mere_copy(args, result)
+        self.handling_seconds += perf_counter() - start
+        return result
+
+    def was_own(self, result: Any) -> bool | None:
+        """None where it cannot be told: an in-place ReLU leaves positive values as they are."""
+        if not self._looking:
+            return self._wrote or None
+        self._meet(_storages(result))
+        self._compare({key: storage for key, (storage, _) in self._digests.items()})
+        if self._wrote or self._aten_computed or not self._has_arguments:
+            return self._wrote
+        # A reduction may only read memory, and hand its sum to torch::tensor or straight to Python.
+        return self._aten_took_number or any(isinstance(leaf, float) for leaf in leaves(result)) or None
+
+    def _meet(self, storages: dict[int, torch.UntypedStorage]) -> None:
+        new = {key: storage for key, storage in storages.items() if key not in self._digests}
+        self._wrote |= not all(storage.resizable() for storage in new.values())  # made by from_blob
+        self._remember(new)
+
+    def _compare(self, storages: dict[int, torch.UntypedStorage]) -> None:
+        self._wrote = self._wrote or any(
+            _digest(each) != self._digests[key][1] for key, each in storages.items()
+        )
+
+    def _remember(self, storages: dict[int, torch.UntypedStorage]) -> None:
+        for key, storage in storages.items():
+            self._digests[key] = storage, _digest(storage)
+            self._batch_bytes += storage.nbytes()
+        if self._batch_bytes > _BATCH_BYTES:
+            self._batch_bytes = 0
+            freed = {key: s for key, (s, _) in self._digests.items() if torch._C._storage_Use_Count(key) == 1}
+            self._compare(freed)
+            for key in freed:
+                del self._digests[key]
+                self._from_arguments.discard(key)
+
+
+def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    with torch._C.DisableTorchFunction():
+        found = [leaf.untyped_storage() for leaf in leaves(value) if is_plain(leaf) and leaf.is_cpu]
+    return {storage._cdata: storage for storage in found}
+
+
+def _written_by(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    schema = func._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    # Batch norm updates its statistics, though its schema does not say so.
+    return [given.get(each.name) for each in schema if each.is_write or each.name.startswith("running_")]
+
+
+def _is_mere_copy(args: Any, result: Any) -> bool:
+    """Whether a copy neither rearranges nor converts."""
+    with torch._C.DisableTorchFunction():
+        tensors = [leaf for leaf in leaves((args, result)) if is_plain(leaf)]
+        return len({(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors}) == 1
+
+
+def _digest(storage: torch.UntypedStorage) -> int:
+    size = storage.nbytes()
+    return zlib.crc32((ctypes.c_char * size).from_address(storage.data_ptr())) if size else 0

@@ -1,0 +1,103 @@
+"""Whose code ran in a call, the candidate's or torch's, and which precision switches it has moved."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from harness.worker import cupti, gpu_kernels, host_kernels
+
+_SWITCHES = (
+    "get_float32_matmul_precision",
+    "backends.cuda.matmul.allow_tf32",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cudnn.allow_tf32",
+    "backends.fp32_precision",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.cudnn.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.mkldnn.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.mkldnn.conv.fp32_precision",
+    "backends.mkldnn.rnn.fp32_precision",
+)
+
+
+@dataclass
+class Trace:
+    """Filled in when the `with` block ends. An empty `own` proves nothing if `unavailable` is set."""
+
+    own: list[str] = field(default_factory=list)  # longest first
+    own_share: float | None = None
+    unavailable: str | None = None
+
+
+def install(device: str) -> None:
+    """Call it after `Extensions.install`, and before the candidate is imported."""
+    if device == "cpu":
+        host_kernels.install()
+    else:
+        gpu_kernels.install()
+
+
+def trace(device: str, libraries: list[str]) -> contextlib.AbstractContextManager[Trace]:
+    """`libraries` may grow inside the block. On a GPU, both ends of the block wait for all streams."""
+    return _trace_host(libraries) if device == "cpu" else _trace_gpu(libraries)
+
+
+@contextlib.contextmanager
+def _trace_host(libraries: list[str]) -> Iterator[Trace]:
+    found, recording = Trace(), host_kernels.Recording(libraries)
+    with recording.running():
+        yield found
+    seconds = recording.seconds
+    if recording.doubt and not seconds:
+        found.unavailable = recording.doubt
+    else:
+        found.own = sorted(seconds, key=seconds.__getitem__, reverse=True)
+        found.own_share = min(sum(seconds.values()) / recording.total_seconds, 1.0)
+
+
+@contextlib.contextmanager
+def _trace_gpu(libraries: list[str]) -> Iterator[Trace]:
+    found = Trace()
+    try:
+        recorder = cupti.recorder()
+        recorder.start()
+    except cupti.Unavailable as error:
+        found.unavailable = str(error)
+    if found.unavailable:
+        yield found
+        return
+    try:
+        yield found
+        found.own, found.own_share = gpu_kernels.attribute(recorder.collect(), libraries)
+    except cupti.Unavailable as error:
+        found.unavailable = str(error)
+    finally:
+        recorder.stop()
+
+
+def tf32_switches() -> list[str]:
+    """The names of torch's global precision switches that have moved since this module was imported."""
+    return [name for name, value in _read_switches().items() if value != _AT_IMPORT.get(name, value)]
+
+
+def _read_switches() -> dict[str, object]:
+    values = {}
+    with warnings.catch_warnings(action="ignore"):
+        for path in _SWITCHES:
+            # A legacy switch refuses to be read once the new API has contradicted it.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                value: object = functools.reduce(getattr, path.split("."), torch)
+                values[f"torch.{path.replace('get_', 'set_')}"] = value() if callable(value) else value
+    return values
+
+
+_AT_IMPORT = _read_switches()

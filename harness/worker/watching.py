@@ -1,0 +1,84 @@
+"""A dispatch mode that sees a candidate's operators and changes nothing about how they run."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+EMPTY = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+CONSTANT = frozenset({"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones"})
+FULL = frozenset({"full", "full_like", "new_full"})
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor with real memory. Ask with torch functions disabled."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and (value.is_cpu or value.is_cuda)
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value._is_zerotensor())
+    )
+
+
+def operator_name(func: OpOverload) -> str:
+    return func._schema.name.partition("::")[2]
+
+
+class Watcher(TorchDispatchMode):
+    """Hands ATen's operators to `run_aten`, those that are called inside a custom operator too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way of skipping imports dynamo; see `hide_from_dynamo`
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would quietly run eagerly
+
+    def run_aten(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types or not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        if func.namespace == "aten":
+            return self.run_aten(func, args, kwargs)
+        if (key := _backend(func, (args, kwargs))) is None:
+            return func(*args, **kwargs)
+        with self:  # a mode is off while it handles an operator
+            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def _backend(func: OpOverload, arguments: Any) -> torch._C.DispatchKey | None:
+    """The key of the kernel that torch would run next, where that is certain."""
+    tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    with torch._C.DisableTorchFunction():
+        if not tensors or not all(map(is_plain, tensors)) or not torch._C._dispatch_has_kernel(func.name()):
+            return None
+        key = torch._C.DispatchKey.CUDA if any(t.is_cuda for t in tensors) else torch._C.DispatchKey.CPU
+    return key if torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), key) else None
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps torch.compile from compiling `function` and what it calls, without importing dynamo."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+hide_from_dynamo(Watcher.__torch_dispatch__)
