@@ -150,7 +150,9 @@ def _domain(value: Any) -> dict[str, list[float]]:
     for name, limits in value.items() if isinstance(value, dict) else () if value is None else [("", None)]:
         if not isinstance(limits, list | tuple) or len(limits) != 2:
             raise ValueError(wanted)
-        low, high = (side if limit is None else limit for limit, side in zip(limits, (-1e308, 1e308), strict=True))
+        low, high = (
+            side if limit is None else limit for limit, side in zip(limits, (-1e308, 1e308), strict=True)
+        )
         if not all(isinstance(limit, int | float) for limit in (low, high)) or not low <= high:
             raise ValueError(wanted)
         ranges[str(name)] = [max(float(low), -1e308), min(float(high), 1e308)]

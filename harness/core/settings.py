@@ -39,4 +39,13 @@ class Settings:
 
 
 # These describe a whole run, so a problem.yaml cannot set them.
-RUN_WIDE = ("device", "jobs", "build_timeout", "stock_build", "cache_limit_gb", "baselines", "confine", "sanitize")
+RUN_WIDE = (
+    "device",
+    "jobs",
+    "build_timeout",
+    "stock_build",
+    "cache_limit_gb",
+    "baselines",
+    "confine",
+    "sanitize",
+)

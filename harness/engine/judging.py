@@ -22,6 +22,8 @@ class Judge:
     def __init__(self, session: Session, device: str) -> None:
         self._session = session
         self._device = device
+        # Stresses on which a case's reference ends the judge's CUDA context.
+        self._left_out: dict[tuple[str, str], list[str]] = {}
         self._process: tuple[Child, Channel] | None = None
 
     def start(self) -> tuple[Child, Channel]:
@@ -48,7 +50,11 @@ class Judge:
                 started = time.monotonic()
                 worker = worker or Worker(self._session, job, self._device)
                 fields = self._row(job, case, worker, loaded)
-                loaded = Status(fields["status"]).may_be_timed
+                while "leave_out" in fields:
+                    worker.close()
+                    worker = Worker(self._session, job, self._device)
+                    fields = self._row(job, case, worker, loaded=False)
+                loaded = fields["status"] in (Status.PASS, Status.TORCH_ONLY)
                 if not loaded or case is last:
                     worker.close()
                     worker, loaded = None, False
@@ -57,12 +63,23 @@ class Judge:
             if worker:
                 worker.close()
 
-    def _row(self, job: Job, case: Case, worker: Worker, loaded: bool) -> dict[str, Any]:
+    def audit(self, job: Job, case: Case) -> dict[str, Any]:
+        try:
+            while "leave_out" in (found := self._converse(job, case, None, loaded=True, once=False)):
+                pass
+        except Finding as finding:
+            found = finding.to_fields()
+        if "status" in found:
+            self.close()
+            return {"ok": False, "flaws": [found["status"]], "weaknesses": [], "message": found["message"]}
+        return found
+
+    def _row(self, job: Job, case: Case, worker: Worker, loaded: bool, once: bool = False) -> dict[str, Any]:
         try:
             if not loaded:
                 worker.await_ready()
-            fields = self._converse(job, case, worker, loaded)
-            if Status(fields["status"]).may_be_timed:
+            fields = self._converse(job, case, worker, loaded, once)
+            if "leave_out" in fields or Status(fields["status"]).may_be_timed:
                 return fields
             job.log += [fields.pop("trace")] if "trace" in fields else []
             finding = Finding(Status(fields.pop("status")), **fields)
@@ -75,7 +92,7 @@ class Judge:
             job.settle_all(finding)
         return finding.to_fields()
 
-    def _converse(self, job: Job, case: Case, worker: Worker, loaded: bool) -> Message:
+    def _converse(self, job: Job, case: Case, worker: Worker | None, loaded: bool, once: bool) -> Message:
         child, channel = self.start()
         problem = job.candidate.problem
         request = {
@@ -84,14 +101,20 @@ class Judge:
             "settings": asdict(problem.settings),
             "problem_hash": problem.content_hash,
             "interpreted": job.interpreted,
+            "baseline": job.candidate.role == "baseline",
+            "once": once,
+            "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }
         patience_s, turn = problem.settings.timeout + _GRACE_S, "reference"
         try:
-            channel.send(request, [worker.channel.fileno()], patience_s)
+            channel.send(request, [worker.channel.fileno()] if worker else [], patience_s)
             while "row" not in (message := channel.receive(patience_s)):
                 if "build" in message:
                     channel.send(job.build(self._session.builder, message["build"]))
                 turn = message.get("turn", turn)
+            if stress := message["row"].get("leave_out"):
+                self._left_out.setdefault((problem.content_hash, case.name), []).append(stress)
+                self.close()
             return dict(message["row"])
         except TimeoutError:
             what = f"gave no answer within {patience_s:g} s; --timeout allows more"

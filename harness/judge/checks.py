@@ -1,18 +1,26 @@
 """The checks on one call's outputs. Each raises a Finding for the fault it catches."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from harness.core.result import Finding, Status
 from harness.core.text import printable
-from harness.judge.closeness import error_if_close, largest_error, outside
+from harness.judge.closeness import count_not_finite, error_if_close, largest_error, outside
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
-from harness.judge.tolerance import bounds_for, magnitude, typical_values
+from harness.judge.tolerance import bounds_for, magnitude, sample, typical_values
 
 _REFERENCE_ERROR_FACTOR = 3
 _MAX_ALLOWANCE_SHARE = 0.05
+_NOISE_ERROR_FACTOR = 30
+_FEW_ELEMENTS = 32
+_LOWER_PRECISIONS = {"tf32": "TF32 or float16", "bfloat16": "bfloat16"}
+
+
+class ReferenceUnsure(Exception):
+    """On this stress trial the reference itself is far from the truth, so it cannot fault a candidate."""
 
 
 def incorrect(reason: str, message: str, **details: Any) -> Finding:
@@ -44,21 +52,64 @@ def check_value(path: str, actual: Any, expectation: Expectation, reference: Ref
     if (error := error_if_close(actual, expected, bounds)) is not None:
         return error
     wrong, error = outside(actual, expected, bounds), largest_error(actual, expected)
-    if wrong.any() and path in reference.truth(expectation):
-        truth = as_real(reference.truth(expectation)[path])
-        bounds = bounds_for(expected.dtype, magnitude(truth), reference.settings, _allowance(expected, truth))
-        wrong &= outside(actual, truth, bounds)
-        expected = truth
-    if wrong.any():
-        message = f"{path} {describe_mismatch(actual, expected, wrong, bounds)}"
-        raise incorrect("values", message, max_abs_error=error)
-    return error
+    if not wrong.any():
+        return error
+    truth = as_real(reference.truth(expectation).get(path, expected))
+    scale = max(magnitude(truth), expectation.least_scales.get(path, 0.0))
+    if expected.numel() < _FEW_ELEMENTS and not expectation.trial.stress:
+        scale = max(scale, reference.pooled_scale(path))
+    own_error = largest_error(expected, truth)
+    allowance = min(_REFERENCE_ERROR_FACTOR * own_error, _allowance_cap(truth))
+    if is_noise(path, expectation, reference):  # the row is marked, and kept out of scores
+        allowance = _NOISE_ERROR_FACTOR * own_error
+    bounds = bounds_for(expected.dtype, scale, reference.settings, allowance)
+    wrong &= outside(actual, truth, bounds)
+    if not wrong.any():
+        return error
+    unsure = _REFERENCE_ERROR_FACTOR * own_error > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
+    if expectation.trial.stress and unsure and count_not_finite([actual]) <= count_not_finite([expected]):
+        raise ReferenceUnsure
+    message = f"{path} {describe_mismatch(actual, truth, wrong, bounds)}"
+    for precision, words in _LOWER_PRECISIONS.items():
+        lenient = bounds_for(
+            expected.dtype, scale, replace(reference.settings, precision=precision), allowance
+        )
+        if lenient != bounds and error_if_close(actual, truth, lenient) is not None:
+            message += (
+                f"; errors of this size look like {words} arithmetic, which `precision: {precision}` allows"
+            )
+            break
+    raise incorrect("values", message, max_abs_error=error)
 
 
-def _allowance(expected: torch.Tensor, truth: torch.Tensor) -> float:
+def surely_wrong(path: str, actual: torch.Tensor, expectation: Expectation, reference: Reference) -> bool:
+    """A verdict from a sample, for answers so far off that the truth need not be computed."""
+    expected = sample(as_real(expectation.values[path]))
+    bounds = bounds_for(
+        expected.dtype, expectation.scale(path), reference.settings, 2 * _allowance_cap(expected)
+    )
+    return bool(outside(sample(actual), expected, bounds).any())
+
+
+def is_noise(path: str, expectation: Expectation, reference: Reference) -> bool:
+    """Whether the reference's rounding errors are as large as the output itself."""
+    expected, truth = as_real(expectation.values[path]), reference.truth(expectation).get(path)
+    if truth is None or not expected.is_floating_point() or expectation.trial.stress:
+        return False
+    plain, precise = (sample(tensor).double().nan_to_num(0, 0, 0) for tensor in (expected, as_real(truth)))
+    return bool((plain - precise).abs().sum() > precise.abs().sum())
+
+
+def _allowance_cap(truth: torch.Tensor) -> float:
     """A candidate may err as the reference does, but never by enough to let a constant pass."""
     values = typical_values(truth)
-    if not expected.is_floating_point() or not values.numel():
+    if not truth.is_floating_point() or not values.numel():
         return 0.0
-    spread = (values - values.mean() if values.numel() > 1 else values).abs().mean()
-    return min(_REFERENCE_ERROR_FACTOR * largest_error(expected, truth), _MAX_ALLOWANCE_SHARE * float(spread))
+    return _MAX_ALLOWANCE_SHARE * float(
+        (values - values.mean() if values.numel() > 1 else values).abs().mean()
+    )
+
+
+def _peak(tensor: torch.Tensor) -> float:
+    values = typical_values(tensor)
+    return float(values.abs().max()) if values.numel() else 0.0

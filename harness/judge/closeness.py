@@ -74,3 +74,10 @@ def worst_element(actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Ten
 
 def count(mask: torch.Tensor) -> int:
     return sum(int(piece.count_nonzero()) for piece in mask.reshape(-1).split(_CHUNK))
+
+
+def count_not_finite(tensors: list[torch.Tensor]) -> int:
+    """A finite sum shows in one pass that there is nothing to count."""
+    floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1]
+    suspects = [tensor for tensor in floats if not tensor.sum(dtype=torch.float32).isfinite()]
+    return sum(count(~piece.isfinite()) for tensor in suspects for (piece,) in chunks(tensor))

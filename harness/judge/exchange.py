@@ -39,10 +39,17 @@ class Exchange:
 
     def stage(self, expectation: Expectation) -> None:
         """Writes the inputs and wipes everything else."""
-        inputs, end = tensors_in(expectation.inputs), _GUARD_BYTES
         paths = [path for path, each in expectation.descriptions.items() if each["kind"] == "tensor"]
-        slots = []
-        for tensor in inputs + [expectation.values[path] for path in paths]:
+        self._stage(
+            expectation.inputs, {path: expectation.values[path] for path in paths}, expectation.trial.seed
+        )
+
+    def stage_tensors(self, named: dict[str, torch.Tensor]) -> None:
+        self._stage([named], {}, 0)
+
+    def _stage(self, tree: list[Any], outputs: dict[str, torch.Tensor], seed: int) -> None:
+        inputs, end, slots = tensors_in(tree), _GUARD_BYTES, []
+        for tensor in [*inputs, *outputs.values()]:
             size = raw_bytes(tensor).numel()
             shape = {
                 "shape": list(tensor.shape),
@@ -61,10 +68,10 @@ class Exchange:
         self.arena.push()
         order = {id(tensor): index for index, tensor in enumerate(inputs)}
         self._layout = {
-            "tree": encode(expectation.inputs, lambda tensor: order[id(tensor)]),
+            "tree": encode(tree, lambda tensor: order[id(tensor)]),
             "inputs": slots[: len(inputs)],
-            "outputs": dict(zip(paths, slots[len(inputs) :], strict=True)),
-            "seed": expectation.trial.seed,
+            "outputs": dict(zip(outputs, slots[len(inputs) :], strict=True)),
+            "seed": seed,
         }
 
     def staged_inputs(self) -> list[Any]:
@@ -87,6 +94,8 @@ class Exchange:
         described = {path: self.link.read(outputs, path, dict) for path in outputs}
         check_structure(described, expectation)
         self._check_guards()
+        if overrun := reply.get("overrun"):
+            raise incorrect("out_of_bounds", str(overrun))
         errors = [0.0]
         for path, description in described.items():
             slot = self._layout["outputs"].get(path)

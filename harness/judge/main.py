@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,9 +17,11 @@ from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.core.text import printable
 from harness.core.wire import Channel, Message
+from harness.judge.audit import audit
 from harness.judge.exchange import Exchange
 from harness.judge.reference import Reference
-from harness.judge.verdict import judge_row
+from harness.judge.stress import JudgeSpoilt
+from harness.judge.verdict import Row
 from harness.runtime.models import Setup
 
 _KEPT_SHARE_OF_MEMORY = 0.1
@@ -46,23 +49,24 @@ class _ReportingLink(WorkerLink):
 class _Judge:
     def __init__(self, device: str) -> None:
         self._references: dict[str, Reference] = {}
+        self._flaws: WeakKeyDictionary[Reference, str | None] = WeakKeyDictionary()
         if device == "cuda":
             memory = torch.cuda.mem_get_info()[1]
         else:
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._budget_bytes = int(_KEPT_SHARE_OF_MEMORY * memory)
 
-    def judge(self, job: Message, link: WorkerLink) -> dict[str, Any]:
+    def answer(self, job: Message, link: WorkerLink | None) -> dict[str, Any]:
+        """A row's fields; with no worker, the audit of the case."""
         try:
             settings = Settings(**job["settings"])
-            link.allow(settings.timeout)
-            if job["load"]:
-                link.ask("import", {"do": "load", **job["load"]})
-            reference = self._reference(job, settings)
-            with contextlib.closing(Exchange(link, reference)) as exchange:
-                return judge_row(exchange, job["interpreted"])
+            if link is None:
+                return audit(self._reference(job, settings), thorough=True).to_fields()
+            return self._judge(job, settings, link)
         except Finding as finding:
             return finding.to_fields()
+        except JudgeSpoilt as spoilt:
+            return {"leave_out": spoilt.stress}
         except (torch.OutOfMemoryError, MemoryError) as error:
             message = f"the case needs more memory than the judge has: {str(error).partition('. GPU')[0]}"
             return Finding(Status.HARNESS_ERROR, "out_of_memory", message).to_fields()
@@ -71,6 +75,27 @@ class _Judge:
             return Finding(Status.HARNESS_ERROR, "internal", message).to_fields() | {
                 "trace": traceback.format_exc()
             }
+
+    def _judge(self, job: Message, settings: Settings, link: WorkerLink) -> dict[str, Any]:
+        link.allow(settings.timeout)
+        if job["load"]:
+            link.ask("import", {"do": "load", **job["load"]})
+        reference = self._reference(job, settings)
+        exchange = Exchange(link, reference)
+        try:
+            if job["once"]:
+                return Row(exchange).check_once()
+            fields = Row(exchange).judge(job["interpreted"], job["baseline"])
+        except Finding as finding:
+            if finding.status is not Status.INCORRECT:
+                raise
+            fields = finding.to_fields()
+        finally:
+            with contextlib.suppress(RuntimeError):  # a spoilt context must not hide what spoilt it
+                exchange.close()
+        if reference not in self._flaws:
+            self._flaws[reference] = audit(reference, thorough=False).flaw_text()
+        return fields | {"problem_flaw": self._flaws[reference]}
 
     def _reference(self, job: Message, settings: Settings) -> Reference:
         key = digest(job["problem_hash"], job["setup"], job["settings"])
@@ -82,6 +107,7 @@ class _Judge:
             del self._references[next(iter(self._references))]
         _forget_helpers(Path(job["setup"]["reference"]).parent)
         self._references[key] = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
+        self._references[key].left_out.update(job["left_out"])
         return self._references[key]
 
 
@@ -107,8 +133,11 @@ def serve(fd: int) -> None:
     judge = _Judge(device)
     while True:
         job = supervisor.receive()
-        with contextlib.closing(Channel(supervisor.take_fds()[0])) as worker:
-            fields = judge.judge(job, _ReportingLink(worker, supervisor))
-        if "message" in fields:
+        if fds := supervisor.take_fds():
+            with contextlib.closing(Channel(fds[0])) as worker:
+                fields = judge.answer(job, _ReportingLink(worker, supervisor))
+        else:
+            fields = judge.answer(job, None)
+        if fields.get("message"):
             fields["message"] = printable(fields["message"])
         supervisor.send({"row": fields})

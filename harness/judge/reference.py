@@ -10,7 +10,7 @@ import torch
 
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
-from harness.judge.closeness import outside, same_bytes
+from harness.judge.closeness import count_not_finite, outside, same_bytes
 from harness.judge.tolerance import bounds_for, magnitude
 from harness.judge.trials import Trial
 from harness.runtime.models import Setup, cast_floats, line_in, seed_all
@@ -24,6 +24,9 @@ from harness.runtime.trees import (
     raw_bytes,
     tensors_in,
 )
+from harness.runtime.weights import summarise
+
+_POOLED_SEEDS = 6
 
 
 @dataclass
@@ -39,12 +42,13 @@ class Expectation:
     random: bool
     model: Any
     scales: dict[str, float] = field(default_factory=dict)
+    least_scales: dict[str, float] = field(default_factory=dict)
     truth: dict[str, Any] | None = None
 
     def scale(self, path: str) -> float:
         if path not in self.scales:
             self.scales[path] = magnitude(as_real(self.values[path]))
-        return self.scales[path]
+        return max(self.scales[path], self.least_scales.get(path, 0.0))
 
 
 def as_real(value: Any) -> torch.Tensor:
@@ -61,13 +65,19 @@ class Reference:
         self.settings = settings
         self._budget_bytes = budget_bytes
         self._kept: dict[Trial, Expectation] = {}
+        self._pooled: dict[str, float] = {}
+        self.left_out: set[str] = set()
         with self.blamed():
             self._module = setup.load_reference()
-            self.model = setup.make_model(self._module, self._module.Model)
-            first = self._evaluate(Trial(setup.seed), self.model)
+            self.model = self.fresh_model()
+            self.weights = summarise(self.model)
+            first = self._evaluate(Trial(setup.seed), self.draw(setup.seed), self.model)
             self.stateful = not self._repeats(first)
         self.repeatable = not (self.stateful or first.random)
-        self._keep(first)
+        self.not_finite = count_not_finite(tensors_in(first.values))
+        numbers = (path for path, value in first.values.items() if isinstance(value, torch.Tensor | float))
+        self.own_scales = {path: first.scale(path) for path in numbers}
+        self.keep(first)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -91,18 +101,38 @@ class Reference:
     def restart(self) -> None:
         """A model that keeps state starts afresh with each candidate, and then sees the same calls."""
         if self.stateful:
-            with self.blamed():
-                self.model = self.setup.make_model(self._module, self._module.Model)
+            self.model = self.fresh_model()
+
+    def fresh_model(self) -> Any:
+        with self.blamed():
+            return self.setup.make_model(self._module, self._module.Model)
+
+    def draw(self, seed: int) -> list[Any]:
+        with self.blamed():
+            return self.setup.make_inputs(self._module, seed)
+
+    def recall(self, trial: Trial) -> Expectation | None:
+        return self._kept.get(trial)
 
     def expect(self, trial: Trial) -> Expectation:
-        if trial in self._kept:
-            return self._kept[trial]
+        """On the problem's own inputs."""
+        return self.recall(trial) or self.keep(self.evaluate(trial, self.draw(trial.seed)))
+
+    def evaluate(self, trial: Trial, inputs: list[Any], model: Any = None) -> Expectation:
+        model = self.model if model is None else model
         with self.blamed():
-            before = _copy(self.model) if self.stateful else self.model
-            expectation = self._evaluate(trial, self.model)
+            before = _copy(model) if self.stateful else model
+            expectation = self._evaluate(trial, inputs, model)
         expectation.model = before
-        self._keep(expectation)
         return expectation
+
+    def pooled_scale(self, path: str) -> float:
+        """An output's magnitude over several seeds. A lone sum may be near zero by chance."""
+        if path not in self._pooled and not self.stateful:
+            seeds = range(self.setup.seed, self.setup.seed + _POOLED_SEEDS)
+            scales = sorted(self.expect(Trial(seed)).scale(path) for seed in seeds)
+            self._pooled[path] = scales[len(scales) // 2]
+        return self._pooled.get(path, 0.0)
 
     def truth(self, expectation: Expectation) -> dict[str, Any]:
         """The same values in float64, else in float32 without TF32; empty if neither can be had.
@@ -118,18 +148,20 @@ class Reference:
                     break
         return expectation.truth
 
-    def _keep(self, expectation: Expectation) -> None:
+    def keep(self, expectation: Expectation) -> Expectation:
         size = count_bytes([expectation.inputs, expectation.values])
         if not self.stateful and (not self._kept or self.held_bytes() + size <= self._budget_bytes):
             self._kept[expectation.trial] = expectation
+        return expectation
 
-    def _evaluate(self, trial: Trial, model: Any) -> Expectation:
-        inputs = self.setup.make_inputs(self._module, trial.seed)
+    def _evaluate(self, trial: Trial, inputs: list[Any], model: Any) -> Expectation:
         encode(inputs, lambda _: 0)  # refuses what cannot be sent to a worker
         private = map_tensors(clone_exactly, inputs)
         seed_all(trial.seed)
         random_state = _random_state()
         outputs = flatten(model(*private))
+        if self.setup.device == "cuda":
+            torch.cuda.synchronize()  # so that a failed kernel is seen here
         after = tensors_in(private)
         pairs = enumerate(zip(tensors_in(inputs), after, strict=True))
         changed = [i for i, (old, new) in pairs if not same_bytes(raw_bytes(old), raw_bytes(new))]

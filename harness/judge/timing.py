@@ -18,6 +18,7 @@ _ROUND_US = 3000
 _MAX_SAMPLES = 15
 _MAX_WALL_CALLS = 200
 _FEWEST_ROUNDS = 3
+_SLOW_US = 50_000
 _TIGHT = 0.005
 
 
@@ -52,10 +53,13 @@ def time_both(exchange: Exchange, expectation: Expectation) -> dict[str, Any]:
     if reference.repeatable:
         _check_timed_call(exchange, reply, expectation)
 
-    wall = {"do": "wall", "count": _calls(candidate_us, _MAX_WALL_CALLS)}
-    (wall_us,) = _times(exchange, exchange.ask("timing", wall), 1)
+    wall_us = candidate_us  # for a slow call, the warm-up's own wall time will do
+    if candidate_us < _SLOW_US:
+        wall = {"do": "wall", "count": _calls(candidate_us, _MAX_WALL_CALLS)}
+        (wall_us,) = _times(exchange, exchange.ask("timing", wall), 1)
     with reference.blamed():
-        reference_wall_us = timer.wall(_calls(reference_us, _MAX_WALL_CALLS))
+        slow = reference_us >= _SLOW_US
+        reference_wall_us = reference_us if slow else timer.wall(_calls(reference_us, _MAX_WALL_CALLS))
     time_us = statistics.geometric_mean(theirs)
     return {
         "time_us": time_us,

@@ -1,6 +1,7 @@
 """How far a value may be from the expected one. docs/verdicts.md states the rule."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
@@ -9,7 +10,7 @@ from harness.runtime.trees import dtype_name
 
 RELATIVE = {"float64": 1e-8, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
 _OTHER_FLOATS = 0.15  # the 8-bit kinds: one step of their grid
-_SAMPLE = 2**16
+_SAMPLE = 2**14
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,23 @@ class Bounds:
     rtol: float
 
 
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Elements from all over a tensor, and its last ones: the same places for tensors of one shape."""
+    if tensor.numel() <= _SAMPLE:
+        return tensor.reshape(-1).cpu()
+    return tensor.take(_places(tensor.numel(), tensor.device)).cpu()
+
+
+@lru_cache(maxsize=16)
+def _places(count: int, device: torch.device) -> torch.Tensor:
+    places = torch.randint(count, (_SAMPLE,), generator=torch.Generator().manual_seed(0))
+    places[-64:] = torch.arange(count - 64, count)
+    return places.to(device)
+
+
 def typical_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Finite values from all over a tensor, on the CPU."""
-    flat = tensor.reshape(-1)
-    if flat.numel() > _SAMPLE:
-        places = torch.randint(flat.numel(), (_SAMPLE,), generator=torch.Generator().manual_seed(0))
-        flat = flat[places.to(flat.device)]
-    values = flat.cpu().double()
+    """The finite part of a sample, in float64."""
+    values = sample(tensor).double()
     return values[values.isfinite()]
 
 

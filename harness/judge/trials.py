@@ -1,18 +1,98 @@
-"""The inputs that a candidate is tried on."""
+"""The inputs that a candidate is tried on: the problem's own, then stress trials made from them."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
 
 from harness.core.settings import Settings
+from harness.runtime.trees import map_tensors
+
+SMALL = 0.01
+_LARGE = 100.0
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PIECE = 2**26
 
 
 @dataclass(frozen=True)
 class Trial:
     seed: int
+    stress: str | None = None
 
     @property
     def label(self) -> str:
-        return f"seed {self.seed}"
+        return f"{_LABELS[self.stress]}, seed {self.seed}" if self.stress else f"seed {self.seed}"
 
 
 def own_trials(settings: Settings) -> list[Trial]:
     return [Trial(settings.seed + index) for index in range(settings.trials)]
+
+
+def stress_trials(settings: Settings) -> list[Trial]:
+    first = settings.seed + settings.trials
+    return [Trial(first + index, name) for index, name in enumerate(_CHANGES) if settings.stress]
+
+
+def stressed(inputs: list[Any], name: str, domains: Sequence[Sequence[float] | None]) -> list[Any] | None:
+    """The inputs under one stress, or None if it changes none of them."""
+    changed = []
+
+    def change(tensor: torch.Tensor, domain: Sequence[float] | None) -> torch.Tensor:
+        if not tensor.is_floating_point() or tensor.element_size() < 2 or _holds_labels(tensor):
+            return tensor
+        result = _CHANGES[name](tensor)
+        if result is tensor or (
+            domain and not domain[0] <= float(result.min()) <= float(result.max()) <= domain[1]
+        ):
+            return tensor
+        changed.append(result)
+        return result
+
+    results = [map_tensors(partial(change, domain=d), each) for each, d in zip(inputs, domains, strict=True)]
+    return results if changed else None
+
+
+def _holds_labels(tensor: torch.Tensor) -> bool:
+    """Floats that are all whole or infinite are masks, signs or indices, and have no scale to change."""
+    flat = tensor.reshape(-1)
+    return all(torch.equal(part, part.round()) for part in (flat[:: flat.numel() // 4096 | 1], flat))
+
+
+def _signed(tensor: torch.Tensor) -> torch.Tensor:
+    """Catches code that is right only for positive values. The sign comes from each value's own low bits,
+    so zeros stay zeros and a symmetric matrix stays symmetric."""
+    result = tensor.clone(memory_format=torch.contiguous_format)
+    for piece in result.view(-1).split(_PIECE):
+        flip = (piece.view(_BITS[piece.element_size()]) % 251 & 1).bool() & piece.isfinite()
+        torch.where(flip, -piece, piece, out=piece)
+    return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
+
+
+def _uneven(tensor: torch.Tensor) -> torch.Tensor:
+    """Catches a statistic taken over part of the values: here no part stands for the whole."""
+    square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
+    if tensor.numel() < 2 or (square and torch.equal(tensor, tensor.mT)):
+        return tensor
+    result = tensor.clone()
+    for axis, size in enumerate(tensor.shape):
+        if size > 1:
+            ramp = torch.linspace(0.5, 1, size, device=tensor.device)
+            result *= ramp.view(size, *[1] * (tensor.dim() - axis - 1))
+    return result
+
+
+_CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "signed": _signed,
+    "large": lambda tensor: tensor * _LARGE,
+    "small": lambda tensor: tensor * SMALL,
+    "uneven": _uneven,
+}
+_LABELS = {
+    "signed": "signed inputs",
+    "large": f"large inputs (times {_LARGE:g})",
+    "small": f"small inputs (times {SMALL:g})",
+    "uneven": "uneven inputs (growing along each axis)",
+    "weights": "changed weights",
+}

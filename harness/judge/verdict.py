@@ -3,34 +3,217 @@
 from dataclasses import asdict
 from typing import Any
 
-from harness.core.result import Finding, Status
+import torch
+
+from harness.core.result import ALLOWED, Finding, Status
+from harness.core.text import printable
+from harness.core.wire import Message
+from harness.judge import weights
+from harness.judge.checks import ReferenceUnsure
 from harness.judge.exchange import Exchange
+from harness.judge.reference import Expectation
+from harness.judge.stress import expect_stressed
 from harness.judge.timing import time_both
-from harness.judge.trials import Trial, own_trials
+from harness.judge.trials import Trial, own_trials, stress_trials
+from harness.runtime.weights import named_weights
+
+_ALWAYS_INCORRECT = ("out_of_bounds", "input_changed")
+_SHOWN_KERNELS = 8
 
 
-def judge_row(exchange: Exchange, interpreted: bool) -> dict[str, Any]:
-    """The fields of a row whose candidate is right; any other outcome is raised as a Finding."""
-    reference, settings = exchange.reference, exchange.reference.settings
-    reference.restart()
-    exchange.link.ask("init", {"do": "construct", "setup": asdict(reference.setup)})
-    trials = own_trials(settings)
-    fields: dict[str, Any] = {"status": Status.PASS.value}
-    fields["max_abs_error"] = max(_try(exchange, trial) for trial in trials)
-    if interpreted:
-        message = "checked in Triton's interpreter, not timed; still to be tried on a GPU"
-        fields |= {"reason": "interpreted", "message": message}
-    elif settings.timing:
-        fields |= time_both(exchange, reference.expect(trials[0]))
-    return fields
+class Row:
+    """The steps, in order: the problem's own inputs, timing, whose kernels ran, stress."""
 
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._link = exchange.link
+        self._reference = exchange.reference
+        self._settings = exchange.reference.settings
+        self._their_weights: weights.Summary = {}
+        self._given: dict[str, torch.Tensor] = {}
+        self._keep_given = True
+        self._notes: list[str] = []
 
-def _try(exchange: Exchange, trial: Trial) -> float:
-    expectation = exchange.reference.expect(trial)
-    exchange.stage(expectation)
-    reply = exchange.ask("check", {"do": "call"})
-    try:
-        return exchange.check(reply, expectation)
-    except Finding as finding:
-        finding.message += f" [{trial.label}]"
-        raise
+    def judge(self, interpreted: bool, baseline: bool) -> dict[str, Any]:
+        """The fields of a row that is right on the problem's own inputs; anything else raises Finding."""
+        fields: dict[str, Any] = {"status": Status.PASS.value}
+        try:
+            fields["max_abs_error"] = self._check_own_inputs(interpreted)
+        except Finding as finding:
+            finding.message = "; ".join([finding.message, *self._notes])
+            raise
+        first = Trial(self._settings.seed)
+        if interpreted:
+            fields["reason"] = "interpreted"
+            self._notes.append("checked in Triton's interpreter, not timed; still to be tried on a GPU")
+        elif self._settings.timing:
+            self._link.allow(self._settings.timeout)
+            fields |= time_both(self._exchange, self._reference.expect(first))
+        if not baseline:
+            self._link.allow(self._settings.timeout)
+            if self._reference.stateful:  # timing called the two a different number of times
+                self._construct()
+            fields |= self._trace(self._reference.expect(first))
+            if fields["status"] == Status.PASS:
+                fields |= self._stress()
+        message = "; ".join(filter(None, [fields.get("message"), *self._notes]))
+        return fields | {"message": message or None}
+
+    def check_once(self) -> dict[str, Any]:
+        """One plain call, for a worker that runs under a sanitizer."""
+        self._check_first_call()
+        return {"status": Status.PASS.value}
+
+    def _check_own_inputs(self, interpreted: bool) -> float:
+        trials = own_trials(self._settings)
+        errors = [self._check_first_call()]
+        for trial in trials[1:] or trials:
+            expectation = self._reference.expect(trial)
+            errors.append(self._try(expectation, "call_guarded" if len(errors) == 1 else "call"))
+        if self._reference.repeatable and not expectation.changed_inputs and not interpreted:
+            self._check_repeats(expectation)
+        return max(errors)
+
+    def _check_first_call(self) -> float:
+        """As constructed, which suits weights folded in __init__; else with the reference's weights."""
+        first = Trial(self._settings.seed)
+        self._construct()
+        try:
+            return self._try(self._reference.expect(first))
+        except Finding as finding:
+            if finding.reason != "values":
+                raise
+            failure = finding
+        ours, theirs = self._reference.weights, self._their_weights
+        if names := weights.drawn_differently(ours, theirs):
+            pristine = named_weights(self._reference.fresh_model())
+            self._given = {name: pristine[name].detach() for name in names}
+            for keep in (False, True):  # first as __init__ leaves them, then as load_state_dict would
+                self._keep_given = keep
+                self._construct()
+                try:
+                    return self._try(self._reference.expect(first))
+                except Finding as finding:
+                    if finding.reason != "values":
+                        raise
+                    failure = finding
+        if missing := weights.unmatched(ours, theirs):
+            failure.reason = "weights_differ"
+            failure.message = (
+                f"the weights differ: ModelNew has nothing with the name and shape, or the values, of "
+                f"{', '.join(missing[:4])}; name them as Model does. {failure.message}"
+            )
+        raise failure
+
+    def _construct(self, changed: dict[str, torch.Tensor] | None = None) -> None:
+        """Both models start afresh. `changed` weights go to the candidate, with any it was given before."""
+        self._reference.restart()
+        request: Message = {"do": "construct", "setup": asdict(self._reference.setup)}
+        if given := self._given | (changed or {}):
+            self._exchange.stage_tensors(given)
+            keep = [*(self._given if self._keep_given else ()), *(changed or ())]
+            reply = self._exchange.ask("init", request | {"keep": keep})
+        else:
+            reply = self._link.ask("init", request)
+        summary = self._link.read(reply, "weights", dict)
+        self._their_weights = {name: self._link.read(summary, name, dict) for name in summary}
+
+    def _try(self, expectation: Expectation, how: str = "call") -> float:
+        self._exchange.stage(expectation)
+        return self._check(self._exchange.ask("check", {"do": how}), expectation)
+
+    def _check(self, reply: Message, expectation: Expectation) -> float:
+        for note in self._link.read(reply, "notes", list)[:4]:
+            if (text := printable(str(note), 300)) not in self._notes:
+                self._notes.append(text)
+        try:
+            return self._exchange.check(reply, expectation)
+        except Finding as finding:
+            finding.message += f" [{expectation.trial.label}]"
+            raise
+
+    def _check_repeats(self, expectation: Expectation) -> None:
+        """Catches a race: the worker repeats the last call, and hands in the outcome that differs most."""
+        reply = self._exchange.ask("check", {"do": "repeat"})
+        try:
+            if "outputs" in reply:
+                self._check(reply, expectation)
+        except Finding as finding:
+            if finding.reason == "values":
+                finding.reason = "race"
+                finding.message = f"the same inputs gave another result when repeated: {finding.message}"
+            raise
+
+    def _trace(self, expectation: Expectation) -> dict[str, Any]:
+        """Catches a solution in which PyTorch does all the work."""
+        self._exchange.stage(expectation)
+        reply = self._exchange.ask("check", {"do": "call_traced"})
+        self._check(reply, expectation)
+        if (own := reply.get("own")) is None:
+            return {}
+        names = [printable(str(name), 80) for name in self._link.read(reply, "own", list)[:_SHOWN_KERNELS]]
+        share = reply.get("own_share")
+        fields = {
+            "own_kernels": ", ".join(names) or None,
+            "own_share": float(share) if isinstance(share, int | float) and 0 <= share <= 1 else None,
+        }
+        if own:
+            return fields
+        reason, message, line = "no_own_kernels", "right, but none of its own kernels ran", None
+        if failed := reply.get("failed_build"):
+            reason, line = "build_failed", failed.get("line") if isinstance(failed, dict) else None
+            message += f"; it caught this build error: {printable(self._link.read(failed, 'message', str))}"
+        return fields | {
+            "status": Status.TORCH_ONLY.value,
+            "reason": ALLOWED if self._settings.allow_torch_only else reason,
+            "message": message,
+            "line": line if isinstance(line, int) else None,
+        }
+
+    def _stress(self) -> dict[str, Any]:
+        for trial in stress_trials(self._settings):
+            expectation = expect_stressed(self._reference, trial)
+            if expectation is None and self._reference.stateful:
+                self._construct()  # the reference alone may have seen the call
+            if expectation and (fields := self._survive(expectation)):
+                return fields
+        return self._stress_weights() if self._settings.stress else {}
+
+    def _stress_weights(self) -> dict[str, Any]:
+        """Catches a candidate that ignores a weight because it starts as ones or zeros."""
+        reference, seed = self._reference, self._settings.seed
+        for_us, for_them = weights.change_defaults(
+            reference.model, reference.weights, self._their_weights, seed
+        )
+        if not for_us:
+            return {}
+        model = reference.fresh_model()
+        for name, weight in named_weights(model).items():
+            if name in for_us:
+                weight.data.copy_(for_us[name].view(weight.shape))
+        expectation = expect_stressed(reference, Trial(seed, "weights"), model)
+        return self._survive(expectation, for_them) if expectation else {}
+
+    def _survive(
+        self, expectation: Expectation, changed: dict[str, torch.Tensor] | None = None
+    ) -> dict[str, Any]:
+        """Nothing if the candidate gets through the stress, else the fields of a fragile row."""
+        self._link.allow(self._settings.timeout)
+        try:
+            if changed is not None:
+                self._construct(changed)
+            self._try(expectation)
+        except ReferenceUnsure:
+            return {}
+        except Finding as finding:
+            if not finding.status.failed or finding.reason in _ALWAYS_INCORRECT:
+                raise
+            label = expectation.trial.label
+            return {
+                "status": Status.FRAGILE.value,
+                "reason": expectation.trial.stress,
+                "message": f"wrong only on {label}: {finding.message.removesuffix(f' [{label}]')}",
+                "phase": "stress",
+                "line": finding.details.get("line"),
+            }
+        return {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.result import Result, Status
+from harness.core.result import ALLOWED, Result, Status
 from harness.core.text import printable
 from harness.report.cells import (
     VERDICT_STYLES,
@@ -133,6 +133,11 @@ class _Tally:
             self.notes[_INTERPRETED] = None
         elif result.device == "cpu" and result.time_us is not None:
             self.notes[_ON_CPU] = None
+        if result.problem_flaw and len(self.notes) < MAX_FAILURES:
+            flaw = (
+                f"{result.problem} [{result.case}] cannot judge, so it is not scored: {result.problem_flaw}."
+            )
+            self.notes[one_line(flaw, 400)] = None
         if _needs_explaining(result):
             self.failure_rows += 1
             key = (result.problem, result.solution, result.status, result.message, result.line)
@@ -141,8 +146,8 @@ class _Tally:
 
 
 def _needs_explaining(result: Result) -> bool:
-    if result.role == "baseline" and result.status is Status.TORCH_ONLY:
-        return False  # which is what a PyTorch baseline is for
+    if result.reason == ALLOWED:
+        return False
     return result.status not in (Status.PASS, Status.BUILT)
 
 

@@ -1,6 +1,8 @@
 """What a worker does for the judge. Each public method answers one kind of request."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,10 +14,16 @@ from harness.core.wire import Channel, Message
 from harness.runtime.arena import Arena
 from harness.runtime.models import Setup, load_module, seed_all
 from harness.runtime.timer import Timer
-from harness.runtime.trees import decode, describe, flatten
-from harness.worker import triton_support
+from harness.runtime.trees import decode, describe, flatten, map_tensors
+from harness.runtime.weights import named_weights, summarise
+from harness.worker import kernels, triton_support
 from harness.worker.extensions import Extensions
+from harness.worker.guards import GuardedMemory
 from harness.worker.pretend import pretend_cuda
+from harness.worker.weights import assign, assigned_on_creation
+
+_MAX_REPEATS = 32
+_REPEAT_S = 0.02
 
 
 def import_model_class(path: str, source: str) -> Any:
@@ -40,6 +48,7 @@ class CandidateRunner:
         if request["interpreted"]:
             triton_support.interpret()
             self._disguise = partial(pretend_cuda, "cpu", tuple(request["capability"]))
+        kernels.install(self._device)
         with self._disguise():
             self._model_class = import_model_class(request["path"], request["source"])
         return {}
@@ -48,9 +57,11 @@ class CandidateRunner:
         self._model = self._timer = None
         setup = Setup(**request["setup"])
         reference = setup.load_reference()
-        with self._disguise():
+        given = self._receive(request["layout"])[0] if "layout" in request else {}
+        with self._disguise(), assigned_on_creation(self._model_class, given):
             self._model = setup.make_model(reference, self._model_class)
-        return {}
+        assign(named_weights(self._model), {name: given[name] for name in request.get("keep", ())})
+        return {"weights": summarise(self._model)}
 
     def attach(self, request: Message) -> Message:
         if self._arena:
@@ -59,10 +70,47 @@ class CandidateRunner:
         return {}
 
     def call(self, request: Message) -> Message:
+        return self._deliver(self._run(self._receive(request["layout"])), request["layout"])
+
+    def call_guarded(self, request: Message) -> Message:
+        """New tensors are poisoned and have guard bands."""
         inputs = self._receive(request["layout"])
-        with self._disguise():
-            output = self._model(*inputs)
-        return self._deliver(output, request["layout"])
+        try:
+            with GuardedMemory() as guards:
+                output = self._run(inputs)
+        except Exception as error:  # if the guards are not the cause, the plain call fails too
+            reply = self.call(request)
+            reply["notes"].append(f"guard bands on outputs could not be applied ({type(error).__name__})")
+            return reply
+        return self._deliver(output, request["layout"]) | {"overrun": guards.violation()}
+
+    def call_traced(self, request: Message) -> Message:
+        inputs = self._receive(request["layout"])
+        with kernels.trace(self._device, self._extensions.libraries) as trace:
+            output = self._run(inputs)
+        reply = self._deliver(output, request["layout"])
+        if trace.unavailable:
+            reply["notes"].append(f"whose kernels ran is not known: {trace.unavailable}")
+            return reply
+        failed = self._extensions.failures[0].finding.to_fields() if self._extensions.failures else None
+        return reply | {"own": trace.own, "own_share": trace.own_share, "failed_build": failed}
+
+    def repeat(self, request: Message) -> Message:
+        """Repeats the last call, and delivers the outputs furthest from those, if any differ."""
+        assert self._arena
+        layout, started = request["layout"], time.monotonic()
+        worst, furthest = None, 0.0
+        for _ in range(_MAX_REPEATS):
+            output = self._run(self._receive(layout))
+            leaves = flatten(output)
+            gaps = [
+                _gap(leaves.get(path), self._arena.view(slot)) for path, slot in layout["outputs"].items()
+            ]
+            if (gap := max(gaps, default=0.0)) > furthest:
+                worst, furthest = map_tensors(torch.clone, output), gap
+            if time.monotonic() - started > _REPEAT_S:
+                break
+        return self._deliver(worst, layout) if furthest else {}
 
     def warm_up(self, request: Message) -> Message:
         self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["restore"])
@@ -77,6 +125,10 @@ class CandidateRunner:
     def wall(self, request: Message) -> Message:
         assert self._timer
         return {"times": [self._timer.wall(request["count"])]}
+
+    def _run(self, inputs: list[Any]) -> Any:
+        with self._disguise():
+            return self._model(*inputs)
 
     def _receive(self, layout: Message) -> list[Any]:
         assert self._arena
@@ -95,4 +147,17 @@ class CandidateRunner:
                 with torch.no_grad():
                     self._arena.view(slot).copy_(leaves[path])
         self._arena.push()
-        return {"outputs": described}
+        switched = kernels.tf32_switches()
+        notes = [f"it changed {', '.join(switched)}, which the reference does not see"] if switched else []
+        return {"outputs": described, "notes": notes}
+
+
+def _gap(leaf: Any, first: torch.Tensor) -> float:
+    if not isinstance(leaf, torch.Tensor) or (leaf.shape, leaf.device) != (first.shape, first.device):
+        return math.inf
+    if torch.equal(leaf, first):
+        return 0.0
+    if not leaf.is_floating_point() or leaf.element_size() < 2:
+        return math.inf
+    gaps = (leaf - first).abs_().nan_to_num_(0.0)
+    return float(gaps.max()) if torch.equal(leaf.isnan(), first.isnan()) else math.inf

@@ -1,0 +1,67 @@
+"""Stress trials. A candidate that fails only these is fragile."""
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+
+from harness.core.errors import suggest
+from harness.core.result import Finding, Status
+from harness.judge.closeness import count_not_finite
+from harness.judge.reference import Expectation, Reference
+from harness.judge.trials import SMALL, Trial, stressed
+from harness.runtime.trees import tensors_in
+
+
+class JudgeSpoilt(Exception):
+    """The reference tripped a device-side assertion on this stress, which ends a CUDA context."""
+
+    def __init__(self, stress: str) -> None:
+        super().__init__(stress)
+        self.stress = stress
+
+
+def expect_stressed(reference: Reference, trial: Trial, model: object = None) -> Expectation | None:
+    """None for a trial that changes nothing, or on which the reference itself breaks down."""
+    assert trial.stress
+    if trial.stress in reference.left_out:
+        return None
+    if kept := reference.recall(trial):
+        return kept
+    inputs: list[object] | None = reference.draw(trial.seed)
+    if inputs is not None and model is None:
+        inputs = stressed(inputs, trial.stress, _domains(reference, len(inputs)))
+    expectation = None
+    try:
+        expectation = None if inputs is None else reference.evaluate(trial, inputs, model)
+    except Finding:
+        _check_context(trial.stress)
+    if expectation is None or count_not_finite(tensors_in(expectation.values)) > reference.not_finite:
+        if model is None:
+            reference.left_out.add(trial.stress)
+        return None
+    # A stress looks for wrong logic, so it never asks for more absolute precision than the problem does.
+    share = SMALL if trial.stress == "small" else 1.0
+    expectation.least_scales = {path: share * scale for path, scale in reference.own_scales.items()}
+    return expectation if model is not None else reference.keep(expectation)
+
+
+def _check_context(stress: str) -> None:
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            raise JudgeSpoilt(stress) from None
+
+
+def _domains(reference: Reference, count: int) -> list[Sequence[float] | None]:
+    domain = reference.settings.domain
+    if not domain:
+        return [None] * count
+    names = list(inspect.signature(getattr(reference.model, "forward", reference.model)).parameters)[:count]
+    keys = [{str(index), *names[index : index + 1]} for index in range(count)]
+    for key in domain:
+        if not any(key in each for each in keys):
+            message = f"{reference.setup.reference}: domain names no input '{key}'. {suggest(key, names)}"
+            raise Finding(Status.PROBLEM_ERROR, "bad_domain", message, phase="reference")
+    return [next((domain[key] for key in each if key in domain), None) for each in keys]
