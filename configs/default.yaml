@@ -17,7 +17,7 @@ cache_limit_gb: 10
 baselines: []
 # Keeps workers and compilers from the network and from other files, where the kernel can.
 confine: true
-# Runs each candidate under compute-sanitizer. Slow, and nothing is timed.
+# Runs each candidate under compute-sanitizer. Slow.
 sanitize: false
 
 # --- Checking ---

@@ -10,6 +10,7 @@ from harness.core.records import Case
 from harness.core.result import Finding, Status
 from harness.core.wire import Channel, ChannelClosed, Message
 from harness.engine.job import Job, Worker
+from harness.engine.sanitizing import sanitize
 from harness.engine.session import Session
 from harness.system.processes import Child, describe_exit
 
@@ -58,6 +59,8 @@ class Judge:
                 if not loaded or case is last:
                     worker.close()
                     worker, loaded = None, False
+                if job.candidate.problem.settings.sanitize and Status(fields["status"]).may_be_timed:
+                    fields = self._sanitized(job, case, fields)
                 yield case, fields | {"judge_s": time.monotonic() - started}
         finally:
             if worker:
@@ -74,11 +77,22 @@ class Judge:
             return {"ok": False, "flaws": [found["status"]], "weaknesses": [], "message": found["message"]}
         return found
 
-    def _row(self, job: Job, case: Case, worker: Worker, loaded: bool, once: bool = False) -> dict[str, Any]:
+    def _sanitized(self, job: Job, case: Case, fields: dict[str, Any]) -> dict[str, Any]:
+        def judge_once(worker: Worker) -> dict[str, Any]:
+            try:
+                return self._converse(job, case, worker, loaded=False, once=True)
+            except Finding:
+                self.close()
+                raise
+
+        finding = sanitize(job, case, self._session, judge_once)
+        return finding.to_fields() | {"phase": "sanitize"} if finding else fields
+
+    def _row(self, job: Job, case: Case, worker: Worker, loaded: bool) -> dict[str, Any]:
         try:
             if not loaded:
                 worker.await_ready()
-            fields = self._converse(job, case, worker, loaded, once)
+            fields = self._converse(job, case, worker, loaded, once=False)
             if "leave_out" in fields or Status(fields["status"]).may_be_timed:
                 return fields
             job.log += [fields.pop("trace")] if "trace" in fields else []
