@@ -95,7 +95,6 @@ class Judge:
             fields = self._converse(job, case, worker, loaded, once=False)
             if "leave_out" in fields or Status(fields["status"]).may_be_timed:
                 return fields
-            job.log += [fields.pop("trace")] if "trace" in fields else []
             finding = Finding(Status(fields.pop("status")), **fields)
         except Finding as raised:
             finding = raised
@@ -126,6 +125,8 @@ class Judge:
                 if "build" in message:
                     channel.send(job.build(self._session.builder, message["build"]))
                 turn = message.get("turn", turn)
+            if trace := message["row"].pop("trace", None):
+                job.log.append(f"[{case.name}] {trace}")
             if stress := message["row"].get("leave_out"):
                 self._left_out.setdefault((problem.content_hash, case.name), []).append(stress)
                 self.close()

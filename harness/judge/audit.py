@@ -56,6 +56,7 @@ def audit(reference: Reference, thorough: bool) -> Audit:
         if expectation.trial.stress and not own_survivors:
             own_survivors = set(alive)
         alive = {code: answer for code, answer in alive.items() if _passes(answer, expectation, reference)}
+        del expectation
         if not alive:
             break
     found = Audit(list(alive), sorted(own_survivors - set(alive)))
@@ -74,6 +75,7 @@ def _expectations(reference: Reference) -> Iterator[Expectation]:
     for trial in stress_trials(reference.settings):
         if expectation := expect_stressed(reference, trial):
             yield expectation
+            del expectation
 
 
 def _answers(first: Expectation) -> dict[str, Answer]:

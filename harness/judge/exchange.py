@@ -84,7 +84,12 @@ class Exchange:
         if not self._shared:
             self.link.ask(phase, {"do": "attach", **self.arena.describe()}, [self.arena.fd])
             self._shared = True
-        reply = self.link.ask(phase, request | {"layout": self._layout})
+        try:
+            reply = self.link.ask(phase, request | {"layout": self._layout})
+        except Finding as finding:
+            if finding.reason == "out_of_memory" and _crowds_the_gpu(self.arena.size):
+                raise torch.OutOfMemoryError("no room was left for the candidate") from None
+            raise
         self.arena.pull()
         return reply
 
@@ -139,3 +144,12 @@ def _make_room(size: int) -> None:
         total = torch.cuda.get_device_properties(0).total_memory
         if torch.cuda.memory_reserved() + size > total // 2:
             torch.cuda.empty_cache()
+
+
+def _crowds_the_gpu(arena_bytes: int) -> bool:
+    """Whether the judge holds so much that a worker's shortage is not the candidate's fault."""
+    if not torch.cuda.is_initialized():
+        return False
+    return bool(
+        torch.cuda.memory_reserved() + arena_bytes > torch.cuda.get_device_properties(0).total_memory // 4
+    )

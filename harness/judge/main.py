@@ -3,7 +3,9 @@
 import contextlib
 import os
 import sys
+import time
 import traceback
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,10 +36,15 @@ class _ReportingLink(WorkerLink):
     def __init__(self, worker: Channel, supervisor: Channel) -> None:
         super().__init__(worker, self._request_build)
         self._supervisor = supervisor
+        self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def ask(self, phase: str, request: Message, fds: Sequence[int] = ()) -> Message:
         self._supervisor.send({"turn": "worker"})
-        reply = super().ask(phase, request, fds)
+        started = time.monotonic()
+        try:
+            reply = super().ask(phase, request, fds)
+        finally:
+            self.seconds[request["do"]] += time.monotonic() - started
         self._supervisor.send({"turn": "reference"})
         return reply
 
@@ -135,7 +142,10 @@ def serve(fd: int) -> None:
         job = supervisor.receive()
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
-                fields = judge.answer(job, _ReportingLink(worker, supervisor))
+                link = _ReportingLink(worker, supervisor)
+                fields = judge.answer(job, link)
+            steps = ", ".join(f"{step} {seconds:.2f}" for step, seconds in link.seconds.items())
+            fields["trace"] = fields.get("trace", "") + f"Seconds in the worker: {steps}"
         else:
             fields = judge.answer(job, None)
         if fields.get("message"):

@@ -24,9 +24,10 @@ from harness.runtime.trees import (
     raw_bytes,
     tensors_in,
 )
-from harness.runtime.weights import summarise
+from harness.runtime.weights import named_weights, summarise
 
 _POOLED_SEEDS = 6
+_CHEAP_COPY_BYTES = 2**28
 
 
 @dataclass
@@ -66,12 +67,15 @@ class Reference:
         self._budget_bytes = budget_bytes
         self._kept: dict[Trial, Expectation] = {}
         self._pooled: dict[str, float] = {}
+        self._latest: Expectation | None = None
+        self._leaves_inputs_alone = False
         self.left_out: set[str] = set()
         with self.blamed():
             self._module = setup.load_reference()
             self.model = self.fresh_model()
             self.weights = summarise(self.model)
             first = self._evaluate(Trial(setup.seed), self.draw(setup.seed), self.model)
+            self._leaves_inputs_alone = not first.changed_inputs
             self.stateful = not self._repeats(first)
         self.repeatable = not (self.stateful or first.random)
         self.not_finite = count_not_finite(tensors_in(first.values))
@@ -93,9 +97,9 @@ class Reference:
             raise Finding(Status.PROBLEM_ERROR, "reference_failed", message, phase="reference") from error
 
     def held_bytes(self) -> int:
-        weights = self.model.state_dict() if isinstance(self.model, torch.nn.Module) else {}
+        kept = [*self._kept.values(), *([self._latest] if self._latest else [])]
         return count_bytes(
-            [weights, [[each.inputs, each.values, each.truth] for each in self._kept.values()]]
+            [named_weights(self.model), [[each.inputs, each.values, each.truth] for each in kept]]
         )
 
     def restart(self) -> None:
@@ -108,11 +112,12 @@ class Reference:
             return self.setup.make_model(self._module, self._module.Model)
 
     def draw(self, seed: int) -> list[Any]:
+        self._latest = None
         with self.blamed():
             return self.setup.make_inputs(self._module, seed)
 
     def recall(self, trial: Trial) -> Expectation | None:
-        return self._kept.get(trial)
+        return self._latest if self._latest and self._latest.trial == trial else self._kept.get(trial)
 
     def expect(self, trial: Trial) -> Expectation:
         """On the problem's own inputs."""
@@ -140,23 +145,36 @@ class Reference:
         It is slow, so it is made only once a candidate differs from the reference.
         """
         if expectation.truth is None:
-            expectation.truth = {}
             usable = self.settings.truth == "precise" and expectation.model is not None
-            for dtype in (torch.float64, torch.float32) if usable else ():
-                with contextlib.suppress(Exception), _without_tf32():
-                    expectation.truth = self._evaluate_in(dtype, expectation)
+            size = count_bytes([expectation.inputs, expectation.values])
+            dtypes = (torch.float64, torch.float32)[size > self._budget_bytes :] if usable else ()
+            expectation.truth = {}
+            for dtype in dtypes:
+                try:
+                    with _without_tf32():
+                        expectation.truth = self._evaluate_in(dtype, expectation)
                     break
+                except torch.OutOfMemoryError:
+                    if dtype is torch.float32:  # with no truth, an exact kernel could fail against TF32
+                        expectation.truth = None
+                        raise
+                except Exception:  # the reference fixes a dtype, or an operator lacks this one
+                    continue
         return expectation.truth
 
     def keep(self, expectation: Expectation) -> Expectation:
         size = count_bytes([expectation.inputs, expectation.values])
-        if not self.stateful and (not self._kept or self.held_bytes() + size <= self._budget_bytes):
+        if self.stateful:
+            return expectation
+        if self.held_bytes() + size <= self._budget_bytes:
             self._kept[expectation.trial] = expectation
+        else:
+            self._latest = expectation
         return expectation
 
     def _evaluate(self, trial: Trial, inputs: list[Any], model: Any) -> Expectation:
         encode(inputs, lambda _: 0)  # refuses what cannot be sent to a worker
-        private = map_tensors(clone_exactly, inputs)
+        private = map_tensors(self._private, inputs)
         seed_all(trial.seed)
         random_state = _random_state()
         outputs = flatten(model(*private))
@@ -164,7 +182,9 @@ class Reference:
             torch.cuda.synchronize()  # so that a failed kernel is seen here
         after = tensors_in(private)
         pairs = enumerate(zip(tensors_in(inputs), after, strict=True))
-        changed = [i for i, (old, new) in pairs if not same_bytes(raw_bytes(old), raw_bytes(new))]
+        changed = [
+            i for i, (old, new) in pairs if old is not new and not same_bytes(raw_bytes(old), raw_bytes(new))
+        ]
         addresses = {tensor.data_ptr() for tensor in tensors_in(outputs)}
         descriptions = {path: describe(leaf) for path, leaf in outputs.items()}
         for path, description in descriptions.items():
@@ -174,7 +194,6 @@ class Reference:
         return Expectation(
             trial=trial,
             inputs=inputs,
-            # A copy, since an output may be a view of a buffer that the next call changes.
             values=map_tensors(self._snapshot, values),
             descriptions=descriptions,
             changed_inputs=changed,
@@ -183,14 +202,23 @@ class Reference:
             model=model,
         )
 
+    def _private(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy for the model to work on, saved where it is large and the model is known not to write."""
+        spare = self._leaves_inputs_alone and count_bytes(tensor) > _CHEAP_COPY_BYTES
+        return tensor if spare else clone_exactly(tensor)
+
     def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(self.setup.device, copy=True, memory_format=torch.contiguous_format)
+        """An output may be a view of a buffer that the next call changes. A large one is copied only then."""
+        small = count_bytes(tensor) <= _CHEAP_COPY_BYTES
+        copy_it = small or tensor.untyped_storage().data_ptr() in _storages_of(self.model)
+        return tensor.detach().to(self.setup.device, copy=copy_it).contiguous()
 
     def _evaluate_in(self, dtype: torch.dtype, expectation: Expectation) -> dict[str, Any]:
         model = copy.deepcopy(expectation.model)
         cast_floats(model, dtype)
         inputs = map_tensors(
-            lambda t: t.to(dtype, copy=True) if t.is_floating_point() else t.clone(), expectation.inputs
+            lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != dtype else self._private(t),
+            expectation.inputs,
         )
         seed_all(expectation.trial.seed)
         values = flatten(model(*inputs))
@@ -208,7 +236,7 @@ class Reference:
 
     def _repeats(self, first: Expectation) -> bool:
         seed_all(first.trial.seed)
-        again = flatten(self.model(*map_tensors(clone_exactly, first.inputs)))
+        again = flatten(self.model(*map_tensors(self._private, first.inputs)))
         for path, description in first.descriptions.items():
             if describe(again.get(path)) != description:
                 return False
@@ -219,6 +247,11 @@ class Reference:
                 if not torch.equal(new, old) and outside(new, old, bounds).any():
                     return False
         return True
+
+
+def _storages_of(model: Any) -> set[int]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors_in([vars(each) for each in modules])}
 
 
 def _copy(model: Any) -> Any:

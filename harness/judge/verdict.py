@@ -42,18 +42,18 @@ class Row:
         except Finding as finding:
             finding.message = "; ".join([finding.message, *self._notes])
             raise
-        first = Trial(self._settings.seed)
+        last = own_trials(self._settings)[-1]  # still at hand, however large
         if interpreted:
             fields["reason"] = "interpreted"
             self._notes.append("checked in Triton's interpreter, not timed; still to be tried on a GPU")
         elif self._settings.timing:
             self._link.allow(self._settings.timeout)
-            fields |= time_both(self._exchange, self._reference.expect(first))
+            fields |= time_both(self._exchange, self._reference.expect(last))
         if not baseline:
             self._link.allow(self._settings.timeout)
             if self._reference.stateful:  # timing called the two a different number of times
                 self._construct()
-            fields |= self._trace(self._reference.expect(first))
+            fields |= self._trace(self._reference.expect(last))
             if fields["status"] == Status.PASS:
                 fields |= self._stress()
         message = "; ".join(filter(None, [fields.get("message"), *self._notes]))
@@ -65,13 +65,15 @@ class Row:
         return {"status": Status.PASS.value}
 
     def _check_own_inputs(self, interpreted: bool) -> float:
+        """No trial outlives its turn, since two trials of a large case may not fit the GPU together."""
         trials = own_trials(self._settings)
         errors = [self._check_first_call()]
         for trial in trials[1:] or trials:
-            expectation = self._reference.expect(trial)
-            errors.append(self._try(expectation, "call_guarded" if len(errors) == 1 else "call"))
-        if self._reference.repeatable and not expectation.changed_inputs and not interpreted:
-            self._check_repeats(expectation)
+            errors.append(
+                self._try(self._reference.expect(trial), "call_guarded" if len(errors) == 1 else "call")
+            )
+        if self._reference.repeatable and not interpreted:
+            self._check_repeats(self._reference.expect(trials[-1]))
         return max(errors)
 
     def _check_first_call(self) -> float:
@@ -134,6 +136,8 @@ class Row:
 
     def _check_repeats(self, expectation: Expectation) -> None:
         """Catches a race: the worker repeats the last call, and hands in the outcome that differs most."""
+        if expectation.changed_inputs:
+            return
         reply = self._exchange.ask("check", {"do": "repeat"})
         try:
             if "outputs" in reply:
@@ -177,6 +181,7 @@ class Row:
                 self._construct()  # the reference alone may have seen the call
             if expectation and (fields := self._survive(expectation)):
                 return fields
+            del expectation
         return self._stress_weights() if self._settings.stress else {}
 
     def _stress_weights(self) -> dict[str, Any]:

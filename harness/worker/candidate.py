@@ -24,6 +24,7 @@ from harness.worker.weights import assign, assigned_on_creation
 
 _MAX_REPEATS = 32
 _REPEAT_S = 0.02
+_PIECE = 2**26
 
 
 def import_model_class(path: str, source: str) -> Any:
@@ -120,7 +121,9 @@ class CandidateRunner:
         assert self._timer
         self._receive(request["layout"])
         times = self._timer.sample(request["count"])
-        return {"times": times} | self._deliver(self._timer.last_output, request["layout"])
+        reply = self._deliver(self._timer.last_output, request["layout"])
+        self._timer.last_output = None
+        return reply | {"times": times}
 
     def wall(self, request: Message) -> Message:
         assert self._timer
@@ -159,5 +162,10 @@ def _gap(leaf: Any, first: torch.Tensor) -> float:
         return 0.0
     if not leaf.is_floating_point() or leaf.element_size() < 2:
         return math.inf
-    gaps = (leaf - first).abs_().nan_to_num_(0.0)
-    return float(gaps.max()) if torch.equal(leaf.isnan(), first.isnan()) else math.inf
+    pieces = zip(leaf.reshape(-1).split(_PIECE), first.reshape(-1).split(_PIECE), strict=True)
+    return max(
+        float((new - old).abs_().nan_to_num_(0.0).max())
+        if torch.equal(new.isnan(), old.isnan())
+        else math.inf
+        for new, old in pieces
+    )

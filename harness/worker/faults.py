@@ -1,5 +1,7 @@
 """Turns a candidate's exception into a status."""
 
+import torch
+
 from harness.core.result import Finding, Status
 from harness.runtime.models import line_in
 from harness.worker import triton_support
@@ -28,4 +30,5 @@ def classify(error: BaseException, path: str, importing: bool, failed_builds: li
         return Finding(Status.SKIPPED, "interpreter_limit", message, line=line)
     if triton_support.is_compile_error(error):
         return Finding(Status.COMPILE_ERROR, "triton", text, line=line)
-    return Finding(Status.RUNTIME_ERROR, "exception", text, line=line)
+    reason = "out_of_memory" if isinstance(error, torch.OutOfMemoryError) else "exception"
+    return Finding(Status.RUNTIME_ERROR, reason, text, line=line)

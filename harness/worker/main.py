@@ -1,5 +1,6 @@
 """The worker's process, and the warm-up of the fork server that it comes from."""
 
+import contextlib
 import ctypes
 import os
 import traceback
@@ -11,8 +12,10 @@ from harness.worker import triton_support
 from harness.worker.candidate import CandidateRunner
 from harness.worker.extensions import Extensions, describe_torch
 from harness.worker.faults import classify
+from harness.worker.libraries import warm_libraries_while_idle
 from harness.worker.rehearsal import Rehearsal
 
+_HOARD_BYTES = 12 * 2**30
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -38,6 +41,8 @@ def serve(fd: int) -> None:
     extensions.install()
     runner = Rehearsal(extensions) if device == "meta" else CandidateRunner(channel, extensions, device)
     channel.send({"ready": True})
+    if device == "cuda":
+        warm_libraries_while_idle(channel)
     path = ""
     while True:
         request = channel.receive()
@@ -49,5 +54,8 @@ def serve(fd: int) -> None:
         except BaseException as error:
             traceback.print_exc()
             reply = {"error": classify(error, path, request["do"] == "load", extensions.failures).to_fields()}
+        if device == "cuda" and torch.cuda.memory_reserved() > _HOARD_BYTES:
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.empty_cache()  # the judge needs the room for the next trial
         _flush_c_streams(None)  # printf output reaches the log before the worker is killed
         channel.send(reply)
