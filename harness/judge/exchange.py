@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from harness.core.link import WorkerLink
+from harness.core.result import Finding
 from harness.core.wire import Message
 from harness.judge.checks import check_structure, check_value, incorrect
 from harness.judge.closeness import same_bytes
