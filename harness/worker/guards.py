@@ -4,7 +4,7 @@ import ctypes
 import functools
 import sys
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -65,10 +65,6 @@ class GuardedMemory(Watcher):
         self._batch_bytes = 0
         self._on_gpu = False
         self._violation: str | None = None
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        return self
 
     def violation(self) -> str | None:
         """The first stray write, in words. Waits for the whole GPU, so copy the outputs first."""

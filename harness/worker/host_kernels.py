@@ -187,7 +187,7 @@ class _Call(Watcher):
     def run_aten(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         start = perf_counter()
         name = operator_name(func)
-        looking = self._looking and not func.is_view and name != "_local_scalar_dense"
+        looking = self._looking and not func.is_view and name not in ("item", "_local_scalar_dense")
         if looking:
             inputs = _storages((args, kwargs))
             changing = _storages(_written_by(func, args, kwargs))

@@ -1,7 +1,7 @@
 """A dispatch mode that sees a candidate's operators and changes nothing about how they run."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -42,6 +42,13 @@ class Watcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
+    def __enter__(self) -> Self:
+        TorchDispatchMode.__enter__(self)
+        return self
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's way of skipping imports dynamo; see `hide_from_dynamo`
@@ -72,7 +79,7 @@ def _backend(func: OpOverload, arguments: Any) -> torch._C.DispatchKey | None:
         if not tensors or not all(map(is_plain, tensors)) or not torch._C._dispatch_has_kernel(func.name()):
             return None
         key = torch._C.DispatchKey.CUDA if any(t.is_cuda for t in tensors) else torch._C.DispatchKey.CPU
-    return key if torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), key) else None
+    return key if torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), key.name) else None
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
