@@ -23,6 +23,8 @@ def doctor(config: str | None, root: Path | None, device: str | None, as_json: b
 
     workspace = Workspace(root, load_config(root, config), read_flags({"device": device}))
     with Session(workspace.settings) as session:
+        if session.gpu:
+            session.fit_confinement()
         environment = session.environment() | {"workspace": str(workspace.root)}
     if as_json:
         emit(json.dumps(environment) + "\n")
@@ -35,12 +37,27 @@ def doctor(config: str | None, root: Path | None, device: str | None, as_json: b
 
 
 def _spell(value: Any) -> str:
+    if isinstance(value, dict) and "parts" in value:
+        return _confinement(value)
     if isinstance(value, dict):
         capability = value["capability"]
         capability = capability if isinstance(capability, str) else ".".join(map(str, capability))
         memory = f"{value['memory_bytes'] / 2**30:.0f} GiB"
         return f"{value['name']}, compute capability {capability}, {memory}, driver {value['driver']}"
     return "none" if value is None else str(value)
+
+
+def _confinement(applied: Mapping[str, Any]) -> str:
+    words = {
+        "environment": "allow-listed environment",
+        "writes": "writes to its own folders only",
+        "network": "no network",
+        "tcp": "" if applied["network"] else "no TCP",
+        "signals": "no signals to others",
+    }
+    parts = " and ".join(applied["parts"]).replace("landlock", f"Landlock ABI {applied['landlock_abi']}")
+    held = ", ".join(text for key, text in words.items() if applied[key] and text) or "none"
+    return f"{held} ({parts})" if parts else held
 
 
 def _abilities(environment: Mapping[str, Any]) -> list[tuple[str, str]]:

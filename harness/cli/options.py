@@ -31,6 +31,7 @@ _EVALUATION_OPTIONS = (
         "--baseline", "baselines", metavar="NAME", multiple=True, help="Also time this baseline. Repeatable."
     ),
     click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
+    click.option("--sanitize", is_flag=True, help="Also run right candidates under compute-sanitizer."),
     click.option("--resume", is_flag=True, help="Continue the run in -o, or else the newest one."),
     json_option,
 )

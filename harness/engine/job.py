@@ -1,18 +1,20 @@
 """One candidate on its way through the pipeline."""
 
+import contextlib
+import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.build.builder import Build, Builder
+from harness.build.request import read_request
 from harness.core.errors import MachineError
 from harness.core.records import Candidate, Case
 from harness.core.result import Finding, Status
 from harness.core.wire import BadMessage, Channel, ChannelClosed, Message
 from harness.discover.backend import guess_backend, name_backend
-from harness.engine.session import Session
-from harness.system.processes import describe_exit
-
-_READY_TIMEOUT_S = 120
+from harness.engine.confining import user_of
+from harness.engine.session import READY_TIMEOUT_S, Session
+from harness.system.processes import Wrapper, describe_exit
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Job:
     device: str = "cpu"
     interpreted: bool = False
     builds: list[Build] = field(default_factory=list)
+    compiled: list[tuple[str, str]] = field(default_factory=list)  # names and texts, for the sanitizer
     triton_s: float | None = None
     triton_cached: bool = False
     settled: dict[str, Finding] = field(default_factory=dict)
@@ -59,11 +62,23 @@ class Job:
 
     def build(self, builder: Builder, request: Message) -> Message:
         """Answers a worker that calls load_inline."""
+        if self.candidate.problem.settings.sanitize:
+            request = self._with_line_info(request)
         build = builder.build(request, self.source)
         self.builds.append(build)
         if build.log and build.log not in self.log:
             self.log.append(build.log)
         return build.reply
+
+    def _with_line_info(self, request: Message) -> Message:
+        """It leaves the machine code as it is, so one build serves the judge and the sanitizer."""
+        try:
+            wanted = read_request(request)
+        except Finding:
+            return request  # the builder refuses it
+        files = [(source.name, source.text) for source in wanted.sources if source.is_cuda]
+        self.compiled += [file for file in files if file not in self.compiled]
+        return request | {"cuda_cflags": [*(request.get("cuda_cflags") or []), "-lineinfo"]}
 
     def blame(self, finding: Finding) -> Finding:
         """A candidate is not at fault where the machine could not build it."""
@@ -93,21 +108,48 @@ class Job:
 class Worker:
     """A job's throw-away process. It runs no candidate code until it is asked to load."""
 
-    def __init__(self, session: Session, job: Job, device: str) -> None:
+    def __init__(self, session: Session, job: Job, device: str, wrapper: Wrapper | None = None) -> None:
+        self._session = session
         self._job = job
-        self._child, end = session.start("harness.worker.main:serve", device, job.triton_folder)
-        self.channel = Channel(end)
+        self._device = device
+        self._wrapper = wrapper
+        self._ready = False
+        self._start()
+
+    def _start(self) -> None:
+        self._child, self._socket = self._session.start_worker(
+            self._device, self._job.triton_folder, self._wrapper
+        )
+        self.channel = Channel(self._socket)
         self._closed = False
 
     def await_ready(self) -> None:
-        try:
-            self.channel.receive(_READY_TIMEOUT_S)
-        except (ChannelClosed, BadMessage, TimeoutError):
-            self.close()
-            last_words = self._child.output().strip()[-500:]
-            raise Finding(
-                Status.HARNESS_ERROR, "no_worker", f"a worker did not start: {last_words}"
-            ) from None
+        """May replace the process, and so `channel`, if confinement kept CUDA from starting."""
+        if self._is_ready():
+            return
+        if self._device == "cuda" and self._session.fit_confinement(self._wrapper):
+            self._job.log += [f"note: {note}" for note in self._session.confiner.notes()]
+            self._start()
+            if self._is_ready():
+                return
+        last_words = self._child.output().strip()[-500:]
+        raise Finding(Status.HARNESS_ERROR, "no_worker", f"a worker did not start: {last_words}")
+
+    def _is_ready(self) -> bool:
+        if not self._ready:
+            try:
+                self.channel.receive(READY_TIMEOUT_S)
+                self._ready = True
+                self._session.confiner.settle(user_of(self._device, self._wrapper))
+            except (ChannelClosed, BadMessage, TimeoutError):
+                self.close()
+        return self._ready
+
+    def finish(self, timeout: float) -> None:
+        """Lets the process end by itself, so that a wrapper can have its last word."""
+        with contextlib.suppress(OSError, MachineError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # the judge may still hold a copy
+            self._child.wait(timeout)
 
     def explain(self, finding: Finding) -> Finding:
         """Adds how the process ended to a finding that it died."""

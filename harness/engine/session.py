@@ -15,11 +15,15 @@ from harness.build.cache import BuildCache
 from harness.core.errors import MachineError, UsageError
 from harness.core.settings import Settings
 from harness.core.version import __version__
+from harness.core.wire import Channel, ChannelClosed
+from harness.engine.confining import Confiner, user_of
+from harness.system.confinement import allowed_environment
 from harness.system.gpus import Gpu, choose_gpu
 from harness.system.paths import cache_root
-from harness.system.processes import Child, ForkServer
-from harness.system.toolchain import NO_CXX, NO_NVCC, find_toolchain
+from harness.system.processes import Child, ForkServer, Wrapper
+from harness.system.toolchain import NO_CXX, NO_NVCC, find_sanitizer, find_toolchain
 
+READY_TIMEOUT_S = 120
 _DEFAULT_CAPABILITY = (9, 0)  # what a machine with no GPU compiles for
 
 
@@ -34,13 +38,19 @@ class Session:
             self._offered_gpu = choose_gpu(self.settings.device)
             self.cache = BuildCache(cache_root(), self.settings.cache_limit_gb)
             scratch = Path(exits.enter_context(tempfile.TemporaryDirectory("", "kernelgauge-", None, True)))
+            self.scratch = scratch
             self.toolchain = find_toolchain()
+            self.sanitizer = find_sanitizer(self.toolchain)
+            if self.settings.sanitize:
+                self._require_sanitizer()
             env = self._child_environment()
             self._server = ForkServer(scratch, env, "harness.worker.main:warm_up")
             exits.callback(self._server.close)
             # A second server without torch, since forking a small process is much quicker.
             self._compilers = ForkServer(scratch, env)
             exits.callback(self._compilers.close)
+            self.confiner = Confiner(self._compilers, scratch, self.settings.confine)  # while torch loads
+            self._compilers.confine_commands = self.confiner.parts()
             self._exits = exits.pop_all()
         return self
 
@@ -56,6 +66,8 @@ class Session:
     @cached_property
     def gpu(self) -> Gpu | None:
         if self._offered_gpu and self._torch["cuda"] is None:
+            if self.settings.sanitize:
+                raise UsageError("--sanitize needs a torch built with CUDA.", "Install a CUDA build.")
             if self.settings.device != "auto":
                 raise UsageError(
                     "This torch is built without CUDA.", "Install a CUDA build, or pass --device cpu."
@@ -75,16 +87,38 @@ class Session:
     def _torch(self) -> dict[str, Any]:
         return dict(self._server.facts()["torch"])
 
-    def start(
-        self, entry: str, device: str, triton_folder: Path | None = None
+    def start(self, entry: str, device: str) -> tuple[Child, socket.socket]:
+        """Forks a judge, which is not confined."""
+        return self._server.call(entry, _device_environment(device))
+
+    def start_worker(
+        self,
+        device: str,
+        triton_folder: Path | None = None,
+        wrapper: Wrapper | None = None,
+        parts: tuple[str, ...] | None = None,
     ) -> tuple[Child, socket.socket]:
-        """Forks a judge or a worker. Only one whose device is cuda sees the GPU."""
-        env = {"KERNELGAUGE_DEVICE": device}
-        if device != "cuda":
-            env["CUDA_VISIBLE_DEVICES"] = ""
-        if triton_folder:
-            env["TRITON_CACHE_DIR"] = str(triton_folder)
-        return self._server.call(entry, env, nice=10 if device == "meta" else 0)
+        """Forks a worker, confined by the run's parts unless `parts` names others."""
+        env = _device_environment(device)
+        if triton_folder or self.settings.confine:
+            env["TRITON_CACHE_DIR"] = str(triton_folder or "~/triton")
+        if parts is None:
+            parts = self.confiner.parts(user_of(device, wrapper))
+        nice, writable = 10 if device == "meta" else 0, [triton_folder] if triton_folder else []
+        return self._server.call("harness.worker.main:serve", env, nice, parts, writable, wrapper)
+
+    def fit_confinement(self, wrapper: Wrapper | None = None) -> bool:
+        """Drops the parts under which a GPU worker does not start. False if that does not help."""
+
+        def starts(parts: tuple[str, ...]) -> bool:
+            child, end = self.start_worker("cuda", None, wrapper, parts)
+            with child, contextlib.closing(Channel(end)) as channel:
+                try:
+                    return "ready" in channel.receive(READY_TIMEOUT_S)
+                except (ChannelClosed, TimeoutError):
+                    return False
+
+        return self.confiner.loosen(user_of("cuda", wrapper), starts)
 
     def device_label(self, device: str) -> str:
         return f"cuda:{self.gpu.index}" if self.gpu and device == "cuda" else "cpu"
@@ -114,11 +148,21 @@ class Session:
             "gpu": self.gpu and asdict(self.gpu),
             "device": self.device_label("cuda"),
             "cache": str(cache_root()),
-            "notes": notes,
+            "sanitizer": self.sanitizer,
+            "confinement": self.confiner.describe(),
+            "notes": notes + self.confiner.notes(),
         }
 
+    def _require_sanitizer(self) -> None:
+        if not self._offered_gpu:
+            raise UsageError("--sanitize needs a GPU, and none is in use.", "Run on a GPU, or leave it out.")
+        if not self.sanitizer:
+            hint = "It comes with the CUDA toolkit; put it on the PATH, or set CUDA_HOME."
+            raise UsageError("--sanitize needs compute-sanitizer, which was not found.", hint)
+
     def _child_environment(self) -> dict[str, str]:
-        env = dict(os.environ)
+        """The servers' own, so that what is left out is not in a child's memory either."""
+        env = allowed_environment(os.environ) if self.settings.confine else dict(os.environ)
         env.pop("TRITON_INTERPRET", None)
         env.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}+PTX".format(*self.capability))
         if "PYTHONPATH" in env:  # children run in folders of their own
@@ -136,6 +180,11 @@ class Session:
             "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder
             "TRITON_CACHE_DIR": str(driver_cache),
         }
+
+
+def _device_environment(device: str) -> dict[str, str]:
+    """Only a child whose device is cuda sees the GPU."""
+    return {"KERNELGAUGE_DEVICE": device} | ({} if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def _cpu_name() -> str:

@@ -7,6 +7,7 @@ child is killed when its leash is closed or shut down, and its exit code comes b
 import contextlib
 import ctypes
 import gc
+import json
 import os
 import pkgutil
 import selectors
@@ -18,6 +19,7 @@ import traceback
 from typing import NoReturn
 
 from harness.core.wire import Channel, ChannelClosed, Message
+from harness.system import confinement
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -68,15 +70,21 @@ class _Server:
 
     def _fork(self, request: Message, fds: list[int]) -> None:
         leash, output, *passed = fds
+        to_child, to_parent = socket.socketpair()
         pid = os.fork()
         if pid == 0:
+            to_child.close()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._wakeup.close()
             self._alarm.close()
             for channel in (self._control, Channel(leash), *self._leashes.values()):
                 channel.close()
-            _become(request, output, passed)
+            _become(request, output, passed, to_parent)
+        to_parent.close()
+        with to_child:
+            if confinement.NAMESPACES in (request["confine"] or ()):
+                confinement.map_users(pid, to_child)
         for fd in (output, *passed):
             os.close(fd)
         self._leashes[pid] = Channel(leash)
@@ -95,7 +103,7 @@ class _Server:
                 leash.close()
 
 
-def _become(request: Message, output: int, passed: list[int]) -> NoReturn:
+def _become(request: Message, output: int, passed: list[int], parent: socket.socket) -> NoReturn:
     code = 70
     try:
         os.dup2(output, 1)
@@ -104,8 +112,10 @@ def _become(request: Message, output: int, passed: list[int]) -> NoReturn:
         os.setsid()
         os.nice(request["nice"])
         os.chdir(request["folder"])
-        os.environ.update(request["env"], TMPDIR=request["folder"])
-        tempfile.tempdir = None
+        with parent:
+            _confine(request, parent)
+        os.environ.update({name: os.path.expanduser(value) for name, value in request["env"].items()})
+        os.environ["TMPDIR"], tempfile.tempdir = request["folder"], None
         # Orphans stay with this child while it lives, and fall to the server, which kills them, after.
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
@@ -122,6 +132,17 @@ def _become(request: Message, output: int, passed: list[int]) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def _confine(request: Message, parent: socket.socket) -> None:
+    """Comes before any thread does: a namespace demands that, and Landlock binds only new threads."""
+    if request["confine"] is None:
+        return
+    os.environ["HOME"] = request["folder"]
+    if confinement.NAMESPACES in request["confine"]:
+        confinement.enter_namespaces(parent)
+    if confinement.LANDLOCK in request["confine"]:
+        confinement.restrict(request["writable"])
 
 
 def _kill_children(spare: set[int]) -> None:
@@ -141,6 +162,16 @@ def _children() -> set[int]:
             if int(stat.read().rpartition(b")")[2].split()[1]) == me:
                 found.add(int(name))
     return found
+
+
+def wrapped() -> None:
+    """Stands in for a server and its child, in an interpreter that another program has started."""
+    request, fd = json.loads(sys.argv[1]), int(sys.argv[2])
+    if request["landlock"]:
+        confinement.restrict(request["writable"])
+    pkgutil.resolve_name(request["warm_up"])()
+    with contextlib.suppress(ChannelClosed):
+        pkgutil.resolve_name(request["entry"])(fd)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Starts children through a fork server, and collects their output and exit."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -10,10 +11,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import MachineError
 from harness.core.wire import Channel, ChannelClosed, Message
+from harness.system.confinement import LANDLOCK
 from harness.system.paths import PACKAGE
 
 LOG_HEAD_BYTES = 192 * 1024
@@ -41,6 +44,14 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A program that takes a command line and runs it, and what it needs in the environment."""
+
+    command: Sequence[str]
+    env: Mapping[str, str]
 
 
 class Child:
@@ -105,7 +116,9 @@ class ForkServer:
     """A process that has run `warm_up` once, and from which children are forked. Thread-safe."""
 
     def __init__(self, scratch: Path, env: Mapping[str, str], warm_up: str = "") -> None:
+        self.confine_commands: Sequence[str] | None = None  # the parts that `execute` applies
         self._scratch = scratch
+        self._warm_up = warm_up
         self._lock = threading.Lock()
         self._facts: Message | None = None
         self._errors = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (closed with the server)
@@ -138,16 +151,35 @@ class ForkServer:
             raise MachineError(f"The fork server did not start: {self._facts['error']}", hint)
         return self._facts
 
-    def call(self, entry: str, env: Mapping[str, str], nice: int = 0) -> tuple[Child, socket.socket]:
-        """Forks a child that runs `module:function` on one end of a socket; returns the other end."""
+    def call(
+        self,
+        entry: str,
+        env: Mapping[str, str],
+        nice: int = 0,
+        confine: Sequence[str] | None = None,
+        writable: Sequence[Path] = (),
+        wrapper: Wrapper | None = None,
+    ) -> tuple[Child, socket.socket]:
+        """Forks a child that runs `module:function` on one end of a socket; returns the other end.
+
+        Unless `confine` is None, the child's folder is its HOME, which `~` in `env` stands for.
+        """
+        task: Message = {"entry": entry, "writable": [str(path) for path in writable]}
+        request: Message = task | {"env": dict(env), "nice": nice, "confine": confine}
+        if wrapper:
+            # Landlock is left to the wrapped process, whose /proc/self is not the wrapper's.
+            task |= {"warm_up": self._warm_up, "landlock": LANDLOCK in (confine or ())}
+            python = [*python_command("harness.system.forkserver:wrapped"), json.dumps(task)]
+            request["command"] = [*wrapper.command, *python]
+            request["env"] |= wrapper.env
+            request["confine"] = confine and [part for part in confine if part != LANDLOCK]
         ours, theirs = socket.socketpair()
         with theirs:
-            return self._spawn(
-                {"entry": entry, "env": dict(env), "nice": nice}, None, [theirs.fileno()]
-            ), ours
+            return self._spawn(request, None, [theirs.fileno()]), ours
 
     def execute(self, command: Sequence[str], folder: Path, nice: int = 0) -> Child:
-        return self._spawn({"command": list(command), "env": {}, "nice": nice}, folder, [])
+        request = {"command": list(command), "env": {}, "nice": nice}
+        return self._spawn(request | {"confine": self.confine_commands, "writable": []}, folder, [])
 
     def _spawn(self, request: Message, folder: Path | None, fds: list[int]) -> Child:
         self.facts()

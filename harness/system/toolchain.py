@@ -40,6 +40,16 @@ def find_toolchain() -> Toolchain:
     return Toolchain(cxx, None, None, None)
 
 
+def find_sanitizer(toolchain: Toolchain) -> str | None:
+    """The toolkit's own comes first, since it matches nvcc."""
+    homes = [toolchain.cuda_home] if toolchain.cuda_home else []
+    wheels = [
+        str(path) for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/compute-sanitizer")
+    ]
+    places = [*(f"{home}/bin/compute-sanitizer" for home in homes), "compute-sanitizer", *wheels]
+    return next((os.path.abspath(found) for found in map(shutil.which, places) if found), None)
+
+
 def _nvcc_places() -> list[str]:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return [f"{home}/bin/nvcc"]
