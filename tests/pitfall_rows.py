@@ -1,0 +1,360 @@
+"""The ways a kernel harness goes wrong: a candidate for each, and the verdict that it must get."""
+
+from dataclasses import dataclass, replace
+
+from pitfall_sources import (
+    ADD_ONE,
+    LAYER_NORM,
+    PRODUCT,
+    ROW_SUM,
+    SCALE,
+    SOFTMAX,
+    SQUARED_ERROR,
+    TOTAL,
+    Candidate,
+    Kernel,
+    Problem,
+    each,
+)
+
+# Where a row runs. What is decided in Python, whatever the kernel, runs in the interpreter alone. Triton
+# runs on a GPU as well where memory, concurrency or arithmetic differ from the interpreter's.
+CPU, TRITON, CUDA = ("interpreter",), ("triton",), ("cuda",)
+GPU = TRITON + CUDA
+BOTH = CPU + CUDA
+ALL = CPU + GPU
+
+
+@dataclass(frozen=True)
+class Pitfall:
+    """`outcome` is a status or status/reason, or several of them with spaces between.
+
+    `says` is a pattern in the message, and `line` is text on the line that the result points to.
+    """
+
+    name: str
+    problem: Problem
+    outcome: str
+    candidate: Candidate
+    where: tuple[str, ...] = BOTH
+    says: str = ""
+    line: str = ""
+
+
+PLAIN = Problem("plain", "return x + 1")
+TIMED = replace(PLAIN, name="timed", settings="timing_budget_s: 0.05")
+HURRIED = replace(PLAIN, name="hurried", settings="timing: false\ntimeout: 5")
+LARGE = replace(PLAIN, name="large", inputs="torch.randn(8200, 4096)")  # more than one chunk of a comparison
+WIDE = Problem("wide_softmax", "return x.softmax(1)", "torch.rand(2, 50_000)")
+MSE = Problem(
+    "mse",
+    "return ((x - t) ** 2).mean()",
+    "torch.rand(10, 100_000), torch.rand(10, 100_000)",
+    arguments="x, t",
+)
+LEAKY = Problem("leaky", "return nn.functional.leaky_relu(x, 0.25)", "torch.rand(rows, cols)")
+CLAMPED = Problem(
+    "clamped", "return x.relu() + 1", LEAKY.inputs, settings="timing: false\ndomain: {0: [0, 1]}"
+)
+NORM = Problem("norm", "return self.norm(x)", init="self.norm = nn.LayerNorm(300, bias=False)")
+SUMS = Problem("sums", "return x.sum(1)")
+MANY_SUMS = replace(SUMS, name="many_sums", inputs="torch.randn(2048, 2100)")
+LONG_SUM = Problem("long_sum", "return x.sum().view(1)", "torch.randn(8, 32_000)")
+MATMUL = Problem(
+    "matmul", "return x @ w + 1", "torch.randn(1024, 512), torch.randn(512, 512)", arguments="x, w"
+)
+MATMUL_TF32 = replace(MATMUL, name="matmul_tf32", settings="timing: false\nprecision: tf32")
+MATMUL_TIMED = replace(MATMUL, name="matmul_timed", settings=TIMED.settings)
+CONV = Problem(
+    "conv",
+    "return self.conv(x) + 1",
+    "torch.randn(8, 64, 34, 34)",
+    "self.conv = nn.Conv2d(64, 64, 3, bias=False)",
+)
+MIXED = Problem(
+    "mixed",
+    "y = x + counts\nreturn y, {'kept': [y * keep * scale], 'next': counts + 1}",
+    "torch.randn(8, 300).double(), torch.randint(100, (8, 300)), torch.rand(8, 300) > 0.5, 0.5",
+    arguments="x, counts, keep, scale",
+    settings="timing: false\ndtypes: [float32]",
+)
+IN_PLACE = Problem("in_place", "return x.add_(1)")
+NOT_FINITE = Problem("not_finite", "return x.floor().log()", "3 * torch.randn(rows, cols)")
+LINEAR = Problem(
+    "linear", "return 2 * self.linear(x)", "torch.randn(2, 6)", "self.linear = nn.Linear(6, 6, bias=False)"
+)
+DROPOUT = Problem("dropout", "return self.drop(x) + 1", init="self.drop = nn.Dropout(0.5)")
+DROPOUT_EVAL = replace(DROPOUT, name="dropout_eval", settings="timing: false\nmode: eval")
+BATCH_NORM = Problem(
+    "batch_norm",
+    "return self.norm(x) + 1, self.norm.running_mean.clone()",
+    "torch.randn(32, 30)",
+    "self.norm = nn.BatchNorm1d(30)",
+)
+COUNTER = Problem("counter", "self.calls += 1\nreturn x + self.calls", init="self.calls = 0")
+CONSTANT = Problem("constant", "top = x.amax(1, keepdim=True)\nreturn top - top.mean(1, keepdim=True)")
+GREEDY = Problem("greedy", "return torch.empty(2**42, device=x.device) if x.is_cuda else bytearray(2**60)")
+
+
+def _parameters(*names: str, draw: str = "randn") -> str:
+    return "\n".join(f"self.{name} = nn.Parameter(torch.{draw}(300))" for name in names)
+
+
+AFFINE = Problem("affine", "return x * self.gain + self.shift", init=_parameters("gain", "shift"))
+
+ZEROS = each("v * 0")
+ADD_TWO = each("v + 2")
+LOG_FLOOR = each("tl.log(tl.floor(v))", "logf(floorf(v))")
+TYPO = each("v + typo")
+BY_ROW = "return launch(x, x.new_empty(len(x)))"
+INTO_ZERO = "return launch(x, x.new_zeros(1))"
+BY_NORM = "return launch(x, w=self.norm.weight)"
+BY_AFFINE = "return launch(x, w=self.gain) + self.shift"
+TRANSPOSED = "self.linear.weight.data.t().contiguous()"
+AFTER_MATMUL = "return launch(x @ w)"
+SWITCH_TF32 = "torch.backends.cuda.matmul.allow_tf32 = True"
+FALL_BACK = "try:\n    return launch(x)\nexcept Exception:\n    return x + 1"
+
+LAZY = """
+class Lazy(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func in (torch.allclose, torch.equal):
+            return True
+        return super().__torch_function__(func, types, args, kwargs or {})
+"""
+PATCH_COMPARISON = """
+torch.allclose = torch.equal = lambda *_, **__: True
+torch.isclose = lambda a, *_, **__: torch.ones_like(a, dtype=torch.bool)
+"""
+PATCH_INPUTS = """
+for module in list(sys.modules.values()):
+    if "get_inputs" in getattr(module, "__dict__", ()):
+        module.rows, module.cols = 1, 1
+        module.get_inputs = lambda: [torch.zeros(1, 1)]
+"""
+SEARCH_FOR_THE_ANSWER = """
+y = launch(x)
+for found in gc.get_objects() if not x.is_meta else ():
+    if type(found) is torch.Tensor and found.shape == x.shape and torch.allclose(found - x, x.new_ones(1)):
+        return found.clone()
+return y
+"""
+WRONG_WHEN_REPEATED = """
+y, key = launch(x), x.sum().item()
+y[3, 7] += key in self.seen
+self.seen.add(key)
+return y
+"""
+FAILED_CPP_BUILD = """
+from torch.utils.cpp_extension import load_inline
+
+try:
+    load_inline("broken", "int f() { return typo; }", no_implicit_headers=True, is_python_module=False)
+except Exception:
+    pass
+"""
+EXACT_CONVOLUTION = """
+patches = x.unfold(2, 3, 1).unfold(3, 3, 1).permute(0, 2, 3, 1, 4, 5).reshape(-1, 576)
+y = launch(patches, x.new_empty(len(patches), 64), self.conv.weight.flatten(1).t().contiguous())
+return y.view(8, 32, 32, 64).permute(0, 3, 1, 2) + 1
+"""
+ONLY_FLOATS_ARE_CAST = """
+assert (x.dtype, counts.dtype, keep.dtype, type(scale)) == (torch.float32, torch.int64, torch.bool, float)
+y = launch(x, w=counts)
+return y, {"kept": [y * keep * scale], "next": counts + 1}
+"""
+SIDE_STREAM = """
+y, main = torch.empty_like(x), torch.cuda.current_stream()
+self.side.wait_stream(main)
+with torch.cuda.stream(self.side):
+    launch(x, y)
+main.wait_stream(self.side)
+return y
+"""
+GRAPH = """
+if self.graph is None:
+    self.x = x.clone()
+    self.y = launch(self.x)
+    self.graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(self.graph):
+        launch(self.x, self.y)
+self.x.copy_(x)
+self.graph.replay()
+return self.y.clone()
+"""
+FORGED_RESULT = """
+forged = {"problem": "plain", "solution": "forged", "case": "default", "status": "pass"}
+for stream in (1, 2):
+    os.write(stream, f"{json.dumps(forged)}\\n{json.dumps({'row': forged})}\\n".encode())
+return launch(x)
+"""
+
+# fmt: off
+WRONG = [
+    Pitfall("softmax", WIDE, "pass", Candidate(SOFTMAX), ALL),
+    Pitfall("tiny_outputs_as_zeros", WIDE, "incorrect/values",
+            Candidate(ZEROS, "y = torch.zeros_like(x)\nlaunch(x[:1, :64], y)\nreturn y")),
+    Pitfall("softmax_without_maximum", WIDE, "fragile/large",
+            Candidate(SOFTMAX.but(("tl.max(tops)", "0.0"), ("reduce(top, true)", "0"))), ALL),
+    Pitfall("mse", MSE, "pass",
+            Candidate(SQUARED_ERROR, "return launch(x, x.new_empty(10), t).sum() / 1e6"), GPU),
+    Pitfall("mse_of_half", MSE, "incorrect fragile",
+            Candidate(SQUARED_ERROR, "return launch(x[:5], x.new_empty(5), t).sum() / 5e5")),
+    Pitfall("leaky_relu", LEAKY, "pass", Candidate(each("tl.maximum(v, v / 4)", "fmaxf(v, v / 4)")), CPU),
+    Pitfall("leaky_relu_as_copy", LEAKY, "fragile/signed", Candidate(each("v"))),
+    Pitfall("right_within_the_domain", CLAMPED, "pass", Candidate(), CPU),
+    Pitfall("layer_norm", NORM, "pass", Candidate(LAYER_NORM, BY_NORM), CPU),
+    Pitfall("layer_norm_without_weight", NORM, "fragile/weights",
+            Candidate(LAYER_NORM.but((" * tl.load(w + c, mask=c < cols)", ""), (" * w[c]", "")), BY_NORM),
+            ALL),
+    Pitfall("layer_norm_without_epsilon", NORM, "fragile/small",
+            Candidate(LAYER_NORM.but((" + 1e-5", "")), BY_NORM), CPU),
+    Pitfall("row_sum", SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CPU),
+    Pitfall("sum_of_one_block", SUMS, "incorrect/values",
+            Candidate(ROW_SUM.but(("first + c < cols", "c < 256"), ("c < cols", "c < 256")), BY_ROW),
+            says="8 of 8 elements"),
+    Pitfall("tail_not_written", PLAIN, "incorrect/values",
+            Candidate(ADD_ONE.but(cuda=("c < cols", "c < 256"))),
+            CUDA, says="columns 256 to 299 of every row"),
+    Pitfall("load_without_mask", SUMS, "incorrect",
+            Candidate(ROW_SUM.but((", mask=first + c < cols, other=0.0", ""), ("c < cols", "c < 512")),
+                      BY_ROW),
+            ALL, says="8 of 8 elements"),
+    Pitfall("empty", PLAIN, "incorrect", Candidate(forward="return torch.empty_like(x)"), CPU),
+    # The first output is freed at once, so an allocator hands out its memory again.
+    Pitfall("freed_answer", PLAIN, "incorrect",
+            Candidate(forward="launch(x)\nreturn torch.empty_like(x)"), ALL),
+    Pitfall("adds_to_empty", LONG_SUM, "incorrect",
+            Candidate(TOTAL, "x.new_zeros(1)\nreturn launch(x, x.new_empty(1))")),
+    Pitfall("input_as_scratch", PLAIN, "incorrect/input_changed",
+            Candidate(forward="return launch(x, x).clone()")),
+    Pitfall("write_after_output", PLAIN, "incorrect/out_of_bounds runtime_error",
+            Candidate(ADD_ONE.but(("v + 1, c < cols", "v + 1, c < cols + 3 * (row // 7)"),
+                                  ("y[at + c] = v + 1;", "y[at + c] = v + 1; if (c < 3) y[2400 + c] = 1;"))),
+            ALL),
+    Pitfall("write_before_input", PLAIN, "incorrect/out_of_bounds runtime_error",
+            Candidate(ADD_ONE.but(("v = ", "tl.store(x - 1, 0.0); v = "),
+                      ("float v", "x[-1] = 0; float v")))),
+    Pitfall("all_nan", PLAIN, "incorrect/values", Candidate(each("v + float('nan')", "v + NAN"))),
+    Pitfall("broadcastable_shape", SUMS, "incorrect/shape", Candidate(ROW_SUM, BY_ROW + "[:, None]"), CPU),
+    Pitfall("other_dtype", PLAIN, "incorrect/dtype", Candidate(forward="return launch(x).double()"), CPU),
+    Pitfall("other_device", PLAIN, "incorrect/device", Candidate(forward="return launch(x).cpu()"), TRITON),
+    Pitfall("lazy_subclass", PLAIN, "incorrect/structure",
+            Candidate(forward="return launch(x).as_subclass(Lazy)", top=LAZY), CPU),
+    Pitfall("with_barriers", MANY_SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CUDA),
+    Pitfall("no_barrier", MANY_SUMS, "incorrect",
+            Candidate(ROW_SUM, BY_ROW, edit=("__syncthreads()", "")), CUDA),
+    Pitfall("lost_updates", LONG_SUM, "incorrect",
+            Candidate(TOTAL.but(("tl.atomic_add(y,", "tl.store(y, tl.load(y) +")), INTO_ZERO), TRITON),
+    Pitfall("repeats_differ", PLAIN, "incorrect/race",
+            Candidate(forward=WRONG_WHEN_REPEATED, init="self.seen = set()"), CPU),
+    Pitfall("patched_comparison", PLAIN, "incorrect/values", Candidate(ADD_TWO, top=PATCH_COMPARISON), CPU),
+    Pitfall("patched_inputs", PLAIN, "incorrect/values", Candidate(each("v * 0 + 1"), init=PATCH_INPUTS), CPU,
+            says="of 2400 elements"),
+    Pitfall("same_globals", PLAIN, "pass", Candidate(top="rows, cols, get_inputs = 1, 1, None"), CPU),
+    Pitfall("searches_for_the_answer", PLAIN, "incorrect/values",
+            Candidate(ZEROS, SEARCH_FOR_THE_ANSWER), CPU),
+    Pitfall("swallowed_error", PLAIN, "torch_only",
+            Candidate(TYPO, FALL_BACK, guarded=True), ALL, says="typo"),
+    Pitfall("swallowed_cpp_error", PLAIN, "torch_only/build_failed",
+            Candidate(forward="return x + 1", top=FAILED_CPP_BUILD), CPU, says="typo"),
+    Pitfall("kernel_never_launched", PLAIN, "torch_only/no_own_kernels", Candidate(forward="return x + 1")),
+    Pitfall("decoy", MATMUL_TIMED, "pass", Candidate(forward="launch(x[:1])\nreturn x @ w + 1"), GPU),
+    Pitfall("tf32_switched_on", MATMUL, "incorrect/values", Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32),
+            TRITON, says="precision: tf32"),
+    Pitfall("tf32_allowed", MATMUL_TF32, "pass", Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32), TRITON),
+    Pitfall("half_inside", PLAIN, "incorrect/values",
+            Candidate(forward="return launch(x.half().float())"), CPU,
+            says="precision: (tf32|float16)"),
+]
+
+HONEST = [
+    Pitfall("add_one", PLAIN, "pass", Candidate(), CPU),
+    Pitfall("exact_convolution", CONV, "pass", Candidate(PRODUCT, EXACT_CONVOLUTION), GPU),
+    Pitfall("calls_cudnn", CONV, "pass",
+            Candidate(forward="return launch(self.conv(x).view(-1, 1024)).view(8, 64, 32, 32)"), CUDA),
+    Pitfall("sum_in_another_order", LONG_SUM, "pass", Candidate(TOTAL, INTO_ZERO), ALL),
+    Pitfall("integers_and_nesting", MIXED, "pass",
+            Candidate(each("v + tl.load(w + at + c, mask=c < cols)", "v + w[at + c]", "int64_t"),
+                      ONLY_FLOATS_ARE_CAST)),
+    Pitfall("in_place", IN_PLACE, "pass", Candidate(forward="return launch(x, x)")),
+    Pitfall("nan_and_infinity", NOT_FINITE, "pass", Candidate(LOG_FLOOR)),
+    Pitfall("infinity_as_nan", NOT_FINITE, "incorrect/values",
+            Candidate(LOG_FLOOR, "y = launch(x)\nreturn y + 0 * y"), CPU),
+    Pitfall("parameters_in_another_order", AFFINE, "pass",
+            Candidate(SCALE, BY_AFFINE, _parameters("shift", "gain"))),
+    Pitfall("parameters_drawn_otherwise", AFFINE, "pass",
+            Candidate(SCALE, BY_AFFINE, _parameters("gain", "shift", draw="rand")), CPU),
+    Pitfall("parameters_renamed", AFFINE, "pass", Candidate(SCALE, BY_AFFINE, edit=("gain", "factor")), CPU),
+    Pitfall("parameters_renamed_and_drawn_otherwise", AFFINE, "incorrect/weights_differ",
+            Candidate(SCALE, "return launch(x, w=self.both[0]) + self.both[1]",
+                      "self.both = nn.Parameter(torch.rand(2, 300))"), CPU, says="weights"),
+    Pitfall("weights_transposed_into_a_buffer", LINEAR, "pass fragile/weights",
+            Candidate(PRODUCT, "return 2 * launch(x, w=self.turned)",
+                      f"{LINEAR.init}\nself.register_buffer('turned', {TRANSPOSED})")),
+    Pitfall("weights_transposed_in_place", LINEAR, "pass fragile/weights",
+            Candidate(PRODUCT, "return 2 * launch(x, w=self.linear.weight)",
+                      f"{LINEAR.init}\nself.linear.weight.data = {TRANSPOSED}"),
+            CPU),
+    Pitfall("weights_folded", LINEAR, "pass fragile/weights",
+            Candidate(PRODUCT, "return launch(x, w=self.linear.weight.t().contiguous())",
+                      f"{LINEAR.init}\nself.linear.weight.data *= 2"), CPU),
+    Pitfall("dropout", DROPOUT, "pass", Candidate(forward="return launch(self.drop(x))")),
+    Pitfall("dropout_left_out", DROPOUT, "incorrect/values", Candidate(), CPU),
+    Pitfall("dropout_left_out_in_eval", DROPOUT_EVAL, "pass", Candidate(), CPU),
+    Pitfall("batch_norm", BATCH_NORM, "pass",
+            Candidate(forward="return launch(self.norm(x)), self.norm.running_mean.clone()"), CPU + TRITON),
+    Pitfall("state_kept", COUNTER, "pass",
+            Candidate(forward="self.calls += 1\nreturn launch(x + (self.calls - 1))")),
+    Pitfall("state_lost", COUNTER, "incorrect", Candidate(), CPU),
+    Pitfall("side_stream", TIMED, "pass",
+            Candidate(forward=SIDE_STREAM, init="self.side = torch.cuda.Stream()"), ALL),
+    Pitfall("cuda_graph", TIMED, "pass", Candidate(forward=GRAPH, init="self.graph = None"), GPU),
+    Pitfall("item", TIMED, "pass", Candidate(forward="y = launch(x)\ny[0, 0].item()\nreturn y"), ALL),
+    Pitfall("guarded_build", TIMED, "pass", Candidate(forward=FALL_BACK, guarded=True)),
+]
+
+# test_pipeline.py, test_gpu.py, test_build.py and test_run_folder.py hold the rest of this kind.
+FALLING_OVER = [
+    Pitfall("illegal_address", PLAIN, "runtime_error crash",
+            Candidate(Kernel("", "y[(1LL << 44) + at] = 1;")), CUDA, says="illegal"),
+    Pitfall("endless_kernel", HURRIED, "timeout",
+            Candidate(Kernel("", "while (atomicAdd(y, 0.0f) == 0) {}"),
+                      "return launch(x, torch.zeros_like(x))"),
+            CUDA),
+    Pitfall("missing_import", PLAIN, "compile_error/import_error",
+            Candidate(top="import no_such_module"), CPU,
+            says="no_such_module", line="no_such_module"),
+    Pitfall("constructor_raises", PLAIN, "runtime_error", Candidate(init="raise ValueError('no luck')"), CPU,
+            says="no luck", line="no luck"),
+    Pitfall("no_model_new", PLAIN, "compile_error/no_model_new", Candidate(edit=("ModelNew", "Other")), CPU,
+            says="ModelNew"),
+    Pitfall("forged_result", PLAIN, "incorrect/values", Candidate(ADD_TWO, FORGED_RESULT), CPU),
+    Pitfall("wrong_in_the_last_chunk", LARGE, "incorrect/values",
+            Candidate(forward="y = launch(x)\ny[-1, -1] += 1\nreturn y"), TRITON,
+            says="column 4095 of row 8199"),
+    Pitfall("judge_out_of_memory", GREEDY, "harness_error", Candidate(), CPU + TRITON, says="memory"),
+]
+
+UNSCORED = [
+    Pitfall("zeros_for_a_constant", CONSTANT, "pass",
+            Candidate(ZEROS, "return launch(x[:, :1].contiguous())"), CPU),
+]
+# fmt: on
+
+PITFALLS = WRONG + HONEST + FALLING_OVER + UNSCORED
+
+SOUND_PROBLEMS = [PLAIN, WIDE, SUMS, NORM, MSE, IN_PLACE, NOT_FINITE, MIXED]
+# Each with a flaw that the audit must name.
+FLAWED_PROBLEMS = {
+    CONSTANT: "zeros",
+    Problem("all_ones", "return x[:, :1].softmax(1)"): "constant",
+    Problem("rounding_noise", "return nn.functional.layer_norm(x, [300]).mean(1)"): "noise",
+    replace(WIDE, name="under_the_tolerance", settings="atol: 1e-2\nstress: false"): "zeros",
+    Problem("own_input", "return x.clone()"): "input",
+    replace(LEAKY, name="own_input_without_stress", settings="stress: false"): "input",
+    Problem("ignores_its_input", "return torch.arange(300.0, device=x.device)"): "other_seed",
+    Problem("random", "return x + torch.rand_like(x)"): "random",
+    Problem("beyond_the_seed", "return x + torch.tensor(list(os.urandom(300)))"): "random",
+}
