@@ -248,6 +248,8 @@ WRONG = [
     Pitfall("lost_updates", LONG_SUM, "incorrect",
             Candidate(TOTAL.but(("tl.atomic_add(y,", "tl.store(y, tl.load(y) +")), INTO_ZERO), TRITON),
     Pitfall("repeats_differ", PLAIN, "incorrect/race",
+            Candidate(forward=WRONG_WHEN_REPEATED, init="self.seen = set()"), TRITON),
+    Pitfall("second_call_differs", PLAIN, "incorrect",
             Candidate(forward=WRONG_WHEN_REPEATED, init="self.seen = set()"), CPU),
     Pitfall("patched_comparison", PLAIN, "incorrect/values", Candidate(ADD_TWO, top=PATCH_COMPARISON), CPU),
     Pitfall("patched_inputs", PLAIN, "incorrect/values", Candidate(each("v * 0 + 1"), init=PATCH_INPUTS), CPU,
