@@ -9,8 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-# An anonymous namespace's name holds hashes of the source's path and of the compilation.
-_FILE_HASH = re.compile(r"(_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}(_\d+_\w+?_cu_)[0-9a-f]{8}(_\d+)?")
+_ANONYMOUS = re.compile(r"(1?\d\d)(?=_GLOBAL__N_|_INTERNAL_)")
 _CODE = re.compile(r"/\* (0x[0-9a-f]{16}) \*/")
 
 
@@ -19,7 +18,7 @@ def read_kernels(libraries: Sequence[str]) -> list[tuple[str, str]]:
     kernels = []
     for library in libraries:
         for function in _dump(library).split("Function : ")[1:]:
-            name = _FILE_HASH.sub(r"\1\2", function.split()[0])
+            name = _portable(function.split()[0])
             kernels.append((name, hashlib.sha256("".join(_CODE.findall(function)).encode()).hexdigest()))
     return sorted(kernels)
 
@@ -27,6 +26,13 @@ def read_kernels(libraries: Sequence[str]) -> list[tuple[str, str]]:
 def differing(fast: Sequence[tuple[str, str]], stock: Sequence[tuple[str, str]]) -> list[str]:
     """The kernels that differ, or that one side lacks."""
     return sorted({name for name, _ in set(fast) ^ set(stock)})
+
+
+def _portable(name: str) -> str:
+    """Drops anonymous namespaces, each a length and then a name that depends on the build's folder."""
+    while found := _ANONYMOUS.search(name):
+        name = name[: found.start()] + name[found.end() + int(found[1]) :]
+    return name
 
 
 def _dump(library: str) -> str:
