@@ -1,0 +1,3 @@
+#pragma once
+
+#include "../kg/binding_module.h"
