@@ -1,34 +1,33 @@
-"""Answers a worker's build request: from the cache, or by running a recipe."""
+"""Answers a worker's build request: on the fast path where it can, else as torch would."""
 
-import json
 import os
 import re
-import threading
-import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.build.cache import BuildCache
-from harness.build.diagnose import compile_error, is_repeatable, machine_fault
+from harness.build.diagnose import compile_error
+from harness.build.entries import Entries, Obtained, Outcome
+from harness.build.fast.foundation import Foundation
+from harness.build.fast.path import FastPlan, plan_fast_build
+from harness.build.fast.source import NeedsStock
+from harness.build.fast.vocabulary import INCLUDE
 from harness.build.key import build_key
 from harness.build.recipe import Recipe, stock_recipe
 from harness.build.request import Request, read_request
-from harness.build.runner import Runner
+from harness.build.runner import Failure, Runner
 from harness.core.errors import MachineError
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.core.wire import Message
-from harness.system.processes import ForkServer, describe_exit
+from harness.system.processes import ForkServer
 from harness.system.toolchain import Toolchain
-
-_OUTCOME = "outcome.json"
-_LOCK_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
 class Build:
-    """`reply` holds `library` (None if it was compiled but not linked) or `error`.
+    """`reply` holds `error`, or `library` (None if it was not linked) and any `runtime` to load first.
 
     `fault` is set when the failure is not an error in the candidate's sources or flags.
     """
@@ -42,13 +41,13 @@ class Build:
     fault: Finding | None = None
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    """What an entry records. It knows nothing of the .py, which may change while the key does not."""
+@dataclass
+class _Tries:
+    """What the attempts at one request add up to."""
 
-    log: str
-    errors: str | None = None
-    library_bytes: int | None = None
+    log: str = ""
+    seconds: float = 0.0
+    cached: list[bool] = field(default_factory=list)
 
 
 class Builder:
@@ -65,13 +64,22 @@ class Builder:
         self._toolchain = toolchain
         self._torch = torch_facts
         self._cache = cache
-        self._timeout = settings.build_timeout
-        self._runner = Runner(compilers, settings.jobs or len(os.sched_getaffinity(0)))
-        self._closed = threading.Event()
+        self._settings = settings
+        self._entries = Entries(cache, Runner(compilers, settings.jobs or len(os.sched_getaffinity(0))))
+        self._foundation = Foundation(toolchain, torch_facts, cache, self._entries)
 
     def close(self) -> None:
         """Releases the threads that wait for another process's build."""
-        self._closed.set()
+        self._entries.close()
+
+    def warm_up(self) -> str | None:
+        """Makes what all fast builds share, unless the cache has it. Returns why there will be none."""
+        try:
+            self._require_fast_path()
+            self._foundation.get()
+        except NeedsStock as reason:
+            return str(reason)
+        return None
 
     def build(self, request: Message, source: str) -> Build:
         """`source` is the candidate's .py, for line numbers."""
@@ -79,70 +87,52 @@ class Builder:
             wanted = read_request(request)
         except Finding as refusal:
             return Build({"error": refusal.to_fields()})
-        kind = "cuda" if wanted.with_cuda else "cpp"
+        kind, tries = "cuda" if wanted.with_cuda else "cpp", _Tries()
         try:
-            recipe = stock_recipe(wanted, self._toolchain, self._torch)
-            key = build_key(wanted, recipe, self._toolchain, self._torch)
-            outcome, path, seconds = self._obtain(key, wanted, recipe)
+            reply, path = self._answer(wanted, source, tries)
         except (Finding, MachineError, OSError) as error:
             fault = self._as_fault(error)
-            seconds, log = fault.details.pop("seconds", 0.0), fault.details.pop("log", "")
+            seconds = tries.seconds + fault.details.pop("seconds", 0.0)
+            log = tries.log + fault.details.pop("log", "")
             # A worker may not report a timeout or a fault of the machine; the caller has it in `fault`.
             refused = fault.to_fields() | {"status": Status.SKIPPED.value}
             return Build({"error": refused}, kind, wanted.host_only, None, seconds, log, fault)
-        reply: Message
-        if outcome.errors is not None:
-            reply = {"error": compile_error(outcome.errors, recipe.files, source).to_fields()}
-        else:
-            reply = {"library": recipe.library and str(self._cache.entry(key) / recipe.library)}
-        return Build(reply, kind, wanted.host_only, path, seconds, outcome.log)
+        path = "cached" if all(tries.cached) else path
+        return Build(reply, kind, wanted.host_only, path, tries.seconds, tries.log)
 
-    def _obtain(self, key: str, request: Request, recipe: Recipe) -> tuple[_Outcome, str, float]:
-        started = time.monotonic()
-        while not (outcome := self._stored(key, recipe)):
-            with self._cache.try_lock(key) as held:
-                if held and not self._stored(key, recipe):
-                    return self._make(key, request, recipe)
-            if self._closed.wait(_LOCK_POLL_S):
-                raise MachineError("The run is ending.")
-            started = time.monotonic()
-        return outcome, "cached", time.monotonic() - started
-
-    def _stored(self, key: str, recipe: Recipe) -> _Outcome | None:
-        """None for a missing entry, and for one that a crash or a cleaner has damaged."""
-        if not (entry := self._cache.find(key)):
-            return None
+    def _answer(self, request: Request, source: str, tries: _Tries) -> tuple[Message, str]:
+        stock = stock_recipe(request, self._toolchain, self._torch)
         try:
-            outcome = _Outcome(**json.loads((entry / _OUTCOME).read_bytes()))
-            if outcome.errors is None and recipe.library:
-                return outcome if (entry / recipe.library).stat().st_size == outcome.library_bytes else None
-        except (OSError, ValueError, TypeError):
-            return None
-        return outcome
+            self._require_fast_path()
+            plan = plan_fast_build(request, self._toolchain, self._torch, self._foundation)
+            fast = self._try(request, plan.recipe, tries, plan)
+            self._foundation.mark_used()
+            if fast.outcome.gap:
+                raise NeedsStock(fast.outcome.gap)
+            return _reply(fast, plan.recipe, source, runtime=str(plan.shared.runtime)), plan.recipe.path
+        except NeedsStock as reason:
+            tries.log += f"Stock build of {request.name}: {reason}\n"
+        return _reply(self._try(request, stock, tries), stock, source), stock.path
 
-    def _make(self, key: str, request: Request, recipe: Recipe) -> tuple[_Outcome, str, float]:
-        with self._cache.workspace(key) as folder, self._cache.workspace(key) as entry:
-            run = self._runner.run(recipe, folder, self._timeout)
-            if failure := run.failure:
-                if fault := machine_fault(failure, self._timeout):
-                    fault.details.update(seconds=run.seconds, log=run.log)
-                    raise fault
-                output = failure.output or f"{failure.command[0]} {describe_exit(failure.code or 0)}"
-                outcome = _Outcome(run.log, self._without_folders(output, folder, request))
-                keep = is_repeatable(failure)
-            elif recipe.library and not (folder / recipe.library).is_file():
-                outcome, keep = _Outcome(run.log, "the linker made no library; check extra_ldflags"), False
-            else:
-                library = (folder / recipe.library).rename(entry / recipe.library) if recipe.library else None
-                outcome, keep = _Outcome(run.log, None, library.stat().st_size if library else None), True
-            if keep:
-                (entry / _OUTCOME).write_text(json.dumps(asdict(outcome)))
-                self._cache.publish(key, entry)
-        return outcome, recipe.path, run.seconds
+    def _require_fast_path(self) -> None:
+        if self._settings.stock_build:
+            raise NeedsStock("the stock_build setting asks for it")
+
+    def _try(self, request: Request, recipe: Recipe, tries: _Tries, plan: FastPlan | None = None) -> Obtained:
+        def review(outcome: Outcome, failure: Failure | None, folder: Path) -> None:
+            outcome.gap = plan.find_gap(failure, folder) if plan else None
+            outcome.errors = outcome.errors and self._without_folders(outcome.errors, folder, request)
+
+        key = build_key(request, recipe, self._toolchain, self._torch)
+        obtained = self._entries.obtain(key, recipe, self._settings.build_timeout, review)
+        tries.log += obtained.outcome.log
+        tries.seconds += obtained.seconds
+        tries.cached.append(obtained.cached)
+        return obtained
 
     def _without_folders(self, output: str, folder: Path, request: Request) -> str:
         known = [str(folder), *self._torch["include_paths"], *request.include_paths, request.temp_folder]
-        known += [source.folder for source in request.sources]
+        known += [str(INCLUDE), *(source.folder for source in request.sources)]
         for name in sorted({name for name in known if name and name != "/"}, key=len, reverse=True):
             output = re.sub(rf"(?<![\w/.-]){re.escape(name)}/", "", output)
         return output
@@ -154,3 +144,13 @@ class Builder:
             return Finding(Status.HARNESS_ERROR, "build_stopped", f"{error.message} {error.hint}".strip())
         message = f"cannot build in {self._cache.root}: {error}; free some space, or set KERNELGAUGE_CACHE"
         return Finding(Status.HARNESS_ERROR, "cache", message)
+
+
+def _reply(obtained: Obtained, recipe: Recipe, source: str, **more: str) -> Message:
+    if obtained.outcome.errors is not None:
+        return {"error": compile_error(obtained.outcome.errors, recipe.files, source).to_fields()}
+    return (
+        {"library": str(obtained.entry / recipe.products[0]), **more}
+        if recipe.products
+        else {"library": None}
+    )

@@ -14,7 +14,7 @@ from harness.build.request import Request
 from harness.core.records import digest
 from harness.system.toolchain import Toolchain
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _COMPILER_VARIABLES = (
     "CPATH",
     "CPLUS_INCLUDE_PATH",
@@ -34,7 +34,7 @@ def build_key(request: Request, recipe: Recipe, toolchain: Toolchain, torch: dic
         recipe.files,
         [_portable(argument, request) for argument in arguments],
         list(_local_headers(request)),
-        list(_linked_files(request)),
+        list(linked_files(request)),
         asdict(toolchain),
         [torch["version"], torch["git_version"], torch["python"]],
         [os.environ.get(name) for name in _COMPILER_VARIABLES],
@@ -55,9 +55,9 @@ def _local_headers(request: Request) -> Iterator[tuple[str, str]]:
     """Name and hash of each of the user's files that may be included. Ignoring #if errs on the safe side."""
     flags = request.cflags + request.cuda_cflags
     folders = [source.folder for source in request.sources if source.folder]
-    folders += [*request.include_paths, *_values(flags, "-I", "-isystem", "-iquote", "--include-path")]
-    named = _values(flags, "-include", "--pre-include")
-    named += [value.partition("=")[2].strip('"<>') for value in _values(flags, "-D")]
+    folders += [*request.include_paths, *option_values(flags, "-I", "-isystem", "-iquote", "--include-path")]
+    named = option_values(flags, "-include", "--pre-include")
+    named += [value.partition("=")[2].strip('"<>') for value in option_values(flags, "-D")]
     named += [name for source in request.sources for name in _DIRECTIVE.findall(source.text)]
     pending, seen = [(name, "/") for name in named], set()
     while pending:
@@ -74,18 +74,18 @@ def _local_headers(request: Request) -> Iterator[tuple[str, str]]:
                 pending += [(other, os.path.dirname(path)) for other in included]
 
 
-def _linked_files(request: Request) -> Iterator[tuple[str, int, int]]:
+def linked_files(request: Request) -> Iterator[tuple[str, int, int]]:
     """Size and time of the user's own objects and libraries."""
     flags = request.ldflags
-    names = [f"lib{name}{end}" for name in _values(flags, "-l") for end in (".a", ".so")]
-    in_folders = [f"{folder}/{name}" for folder in _values(flags, "-L") for name in names]
+    names = [f"lib{name}{end}" for name in option_values(flags, "-l") for end in (".a", ".so")]
+    in_folders = [f"{folder}/{name}" for folder in option_values(flags, "-L") for name in names]
     for path in filter(os.path.isabs, [*flags, *in_folders]):
         with contextlib.suppress(OSError):
             status = os.stat(path)
             yield path, status.st_size, status.st_mtime_ns
 
 
-def _values(flags: Sequence[str], *options: str) -> list[str]:
+def option_values(flags: Sequence[str], *options: str) -> list[str]:
     """The values of options written as `-Ix`, `-I=x` or `-I x`."""
     return [
         flag.removeprefix(option).removeprefix("=") or following

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ class Recipe:
     path: str
     files: dict[str, str]
     stages: tuple[tuple[Command, ...], ...]
-    library: str | None  # the file that it makes; None when this machine cannot link it
+    products: tuple[str, ...]  # the files to keep; none when this machine cannot link
 
 
 def stock_recipe(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> Recipe:
@@ -29,29 +30,41 @@ def stock_recipe(request: Request, toolchain: Toolchain, torch: dict[str, Any]) 
         raise Finding(Status.SKIPPED, "no_nvcc", NO_NVCC)
     if not toolchain.cxx:
         raise Finding(Status.SKIPPED, "no_cxx", NO_CXX)
-    common = _common_flags(request, toolchain, torch)
-    compiles, objects = [], []
-    for source in request.sources:
-        if source.is_cuda and request.with_cuda and toolchain.nvcc:
-            host = ["-ccbin", toolchain.cuda_host_compiler] if toolchain.cuda_host_compiler else []
-            start = [
-                toolchain.nvcc.path,
-                *host,
-                *_beside("-I", source),
-                *common,
-                *_nvcc_flags(request, torch),
-            ]
-        else:
-            flags = ["-fPIC", torch["cxx_standard"], *request.cflags]
-            start = [toolchain.cxx.path, *_beside("-iquote", source), *common, *flags]
-        objects.append(f"{source.name}.o")
-        compiles.append((*start, "-c", source.name, "-o", objects[-1]))
+    compiles = tuple(compile_command(source, request, toolchain, torch) for source in request.sources)
     files = {source.name: source.text for source in request.sources}
     if request.with_cuda and not torch["cuda"]:
-        return Recipe("stock", files, (tuple(compiles),), None)
-    library = f"{request.name}.so"
-    link = (toolchain.cxx.path, *objects, "-shared", *_link_flags(request, toolchain, torch), "-o", library)
-    return Recipe("stock", files, (tuple(compiles), (link,)), library)
+        return Recipe("stock", files, (compiles,), ())
+    link = link_command(request, toolchain, torch, torch_libraries(request.with_cuda))
+    return Recipe("stock", files, (compiles, (link,)), (link[-1],))
+
+
+def compile_command(
+    source: Source, request: Request, toolchain: Toolchain, torch: dict[str, Any], first: Sequence[str] = ()
+) -> Command:
+    """`first` are folders of headers to search before torch's."""
+    assert toolchain.cxx
+    common = _common_flags(request, toolchain, torch, first)
+    if source.is_cuda and request.with_cuda and toolchain.nvcc:
+        host = ["-ccbin", toolchain.cuda_host_compiler] if toolchain.cuda_host_compiler else []
+        start = [toolchain.nvcc.path, *host, *_beside("-I", source), *common, *_nvcc_flags(request, torch)]
+    else:
+        flags = ["-fPIC", torch["cxx_standard"], *request.cflags]
+        start = [toolchain.cxx.path, *_beside("-iquote", source), *common, *flags]
+    return (*start, "-c", source.name, "-o", f"{source.name}.o")
+
+
+def link_command(
+    request: Request, toolchain: Toolchain, torch: dict[str, Any], libraries: Sequence[str]
+) -> Command:
+    assert toolchain.cxx
+    objects = [f"{source.name}.o" for source in request.sources]
+    flags = _link_flags(request, toolchain, torch, libraries)
+    return (toolchain.cxx.path, *objects, "-shared", *flags, "-o", f"{request.name}.so")
+
+
+def torch_libraries(with_cuda: bool) -> list[str]:
+    names = ["c10", "c10_cuda", "torch_cpu", "torch_cuda", "torch", "torch_python"]
+    return [f"-l{name}" for name in names if with_cuda or "cuda" not in name]
 
 
 def _beside(option: str, source: Source) -> list[str]:
@@ -59,9 +72,11 @@ def _beside(option: str, source: Source) -> list[str]:
     return [option + source.folder] if source.folder else []
 
 
-def _common_flags(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> list[str]:
+def _common_flags(
+    request: Request, toolchain: Toolchain, torch: dict[str, Any], first: Sequence[str]
+) -> list[str]:
     flags = [f"-DTORCH_EXTENSION_NAME={request.name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
-    system = list(torch["include_paths"])
+    system = [*first, *torch["include_paths"]]
     if request.with_cuda:
         # pip's folders supply what a partial toolkit lacks, such as cuBLAS, so they come after it.
         system += [f"{toolchain.cuda_home}/include", *torch["cuda_include_paths"]]
@@ -79,10 +94,10 @@ def _nvcc_flags(request: Request, torch: dict[str, Any]) -> list[str]:
     return flags if any(flag.startswith("-std=") for flag in flags) else [*flags, torch["cxx_standard"]]
 
 
-def _link_flags(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> list[str]:
-    names = ["c10", "c10_cuda", "torch_cpu", "torch_cuda", "torch", "torch_python"]
-    flags = [*request.ldflags, f"-L{torch['library_path']}"]
-    flags += [f"-l{name}" for name in names if request.with_cuda or "cuda" not in name]
+def _link_flags(
+    request: Request, toolchain: Toolchain, torch: dict[str, Any], libraries: Sequence[str]
+) -> list[str]:
+    flags = [*request.ldflags, f"-L{torch['library_path']}", *libraries]
     if request.with_cuda:
         home = toolchain.cuda_home
         folder = f"{home}/lib64" if os.path.exists(f"{home}/lib64") else f"{home}/lib"

@@ -42,6 +42,7 @@ class Runner:
 
     def run(self, recipe: Recipe, folder: Path, timeout: float) -> Run:
         for name, text in recipe.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
         run = Run()
         for stage in recipe.stages:

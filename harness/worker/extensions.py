@@ -101,6 +101,9 @@ class Extensions:
                 raise Finding(
                     Status(error["status"]), error["reason"], error["message"], line=error.get("line")
                 )
+            if runtime := reply.get("runtime"):
+                # Alone and first, so that the stand-in's at::Tensor in a candidate cannot replace torch's.
+                ctypes.CDLL(runtime, os.RTLD_NOW | os.RTLD_LOCAL)
             return self._load(request["name"], reply["library"], request["is_python_module"])
         except Finding as finding:
             finding.details.setdefault("line", None)

@@ -1,0 +1,1 @@
+"""Builds against a thin stand-in for torch's headers, where that cannot change the meaning."""

@@ -1,0 +1,153 @@
+"""Plans a fast build: the gate for each source, the recipe, and the review of what came of it."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.build.fast.flags import check_link_flags, macros_from_flags
+from harness.build.fast.foundation import Foundation, Shared
+from harness.build.fast.gate import Admission, check_headers, check_macros, is_torch_header
+from harness.build.fast.source import NeedsStock, Unit, read_unit
+from harness.build.fast.symbols import read_symbols
+from harness.build.fast.trust import doubt_error
+from harness.build.fast.vocabulary import INCLUDE, PARTS_FILE
+from harness.build.key import linked_files, option_values
+from harness.build.recipe import Recipe, compile_command, link_command
+from harness.build.request import Request, Source
+from harness.build.runner import Failure
+from harness.system.toolchain import Toolchain
+
+_OUR_SYMBOL = re.compile(r"_Z(T[VIS]|GV)?NK?[RO]?(2kg|2at|3c10|5torch|6caffe2|8pybind11)")
+_LINK_ERROR = re.compile(r"cannot find -l|multiple definition of .(?!(kg|at|c10|torch|pybind11)::)")
+_SYSTEM_LIBRARIES = ("/usr/lib/", "/lib/", "/usr/lib64/")
+
+
+@dataclass(frozen=True)
+class FastPlan:
+    recipe: Recipe
+    shared: Shared
+    admissions: dict[str, Admission]
+
+    def find_gap(self, failure: Failure | None, folder: Path) -> str | None:
+        """Why the stock build might end differently, or None."""
+        if failure is None:
+            for library in (folder / name for name in self.recipe.products if (folder / name).is_file()):
+                missing = read_symbols(library)[1] - self.shared.exported
+                if symbol := min(filter(_OUR_SYMBOL.match, missing), default=None):
+                    return f"the stand-in's runtime lacks the symbol {symbol}"
+            return None
+        if failure.command[-4] != "-c":
+            return None if _LINK_ERROR.search(failure.output) else "linking with the stand-in failed"
+        name = failure.command[-3]
+        if name not in self.admissions:
+            return None  # it reads no torch header, so the stock build runs the same command
+        return doubt_error(failure.output, self.admissions[name], self.recipe.files[name])
+
+
+def plan_fast_build(
+    request: Request, toolchain: Toolchain, torch: dict[str, Any], foundation: Foundation
+) -> FastPlan:
+    """Raises NeedsStock. What needs no vocabulary is checked first, so that it does not wait for one."""
+    torch_folders = torch["include_paths"]
+    units = {
+        source: read_unit(source, _own_folders(source, request, toolchain, torch))
+        for source in request.sources
+    }
+    units = {
+        source: unit
+        for source, unit in units.items()
+        if any(is_torch_header(header, torch_folders) for header in unit.headers)
+    }
+    if not units:
+        raise NeedsStock("it includes none of torch's headers")
+    _check_request(request, toolchain, torch)
+    macros = {
+        source: macros_from_flags(_flags(source, request), torch["cxx_standard"])
+        for source in request.sources
+    }
+    shared = foundation.get()
+    from harness.build.fast.ops import operator_headers
+
+    files = {source.name: source.text for source in request.sources}
+    admissions: dict[str, Admission] = {}
+    compiles = []
+    for source in request.sources:
+        if source not in units:
+            compiles.append(compile_command(source, request, toolchain, torch))
+            continue
+        generated = operator_headers(shared.operators, units[source].identifiers)
+        admission = _admit(
+            units[source], _by_nvcc(source, request), macros[source], generated, shared, torch_folders
+        )
+        generated[PARTS_FILE] = f"// {shared.version}\n" + "".join(
+            f"#include <{part}>\n" for part in admission.parts
+        )
+        folder = f"kg{len(admissions)}"
+        files |= {f"{folder}/{name}": text for name, text in generated.items()}
+        admissions[source.name] = admission
+        compiles.append(compile_command(source, _isolated(request), toolchain, torch, [folder, str(INCLUDE)]))
+    if request.with_cuda and not torch["cuda"]:
+        return FastPlan(Recipe("fast", files, (tuple(compiles),), ()), shared, admissions)
+    runtime = ["-Wl,-Bsymbolic", str(shared.runtime), "-Xlinker", f"-rpath={shared.runtime.parent}"]
+    link = link_command(request, toolchain, torch, runtime)
+    return FastPlan(Recipe("fast", files, (tuple(compiles), (link,)), (link[-1],)), shared, admissions)
+
+
+def _admit(
+    unit: Unit,
+    by_nvcc: bool,
+    macros: list[str],
+    generated: dict[str, str],
+    shared: Shared,
+    folders: list[str],
+) -> Admission:
+    vocabulary = shared.vocabulary(by_nvcc)
+    check_macros(macros, vocabulary, "set by a flag")
+    check_headers(unit, vocabulary, folders)
+    operators = set(re.findall(r"(\w+)\(", "".join(generated.values())))
+    return Admission(unit, vocabulary, ["cuda_runtime.h"] if by_nvcc else [], operators)
+
+
+def _check_request(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> None:
+    if not request.is_python_module:
+        raise NeedsStock("is_python_module=False registers operators, which takes the real headers")
+    if other := next(
+        (s.name for s in request.sources if not s.name.endswith((".cpp", ".cc", ".cxx", ".cu"))), None
+    ):
+        raise NeedsStock(f"{other} is neither C++ nor CUDA")
+    check_link_flags(request.ldflags)
+    known = (*_SYSTEM_LIBRARIES, f"{toolchain.cuda_home}/", *torch["cuda_library_paths"])
+    for path, _, _ in linked_files(request):
+        if not os.path.realpath(path).startswith(known):
+            raise NeedsStock(f"{path} may expect torch's own types")
+
+
+def _own_folders(source: Source, request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> list[str]:
+    """Where the user's headers are, leaving out folders that the build searches anyway."""
+    named = option_values(_flags(source, request), "-I", "-isystem", "-iquote", "--include-path")
+    folders = [source.folder] if source.folder and _by_nvcc(source, request) else []
+    folders += [*request.include_paths, *named]
+    anyway = [*torch["include_paths"], *torch["cuda_include_paths"], torch["python_include"], "/usr/include"]
+    anyway = [os.path.realpath(folder) for folder in (*anyway, f"{toolchain.cuda_home}/include")]
+    return [folder for folder in folders if os.path.isabs(folder) and os.path.realpath(folder) not in anyway]
+
+
+def _flags(source: Source, request: Request) -> list[str]:
+    if not _by_nvcc(source, request):
+        return list(request.cflags)
+    added = " ".join(os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    return [*request.cuda_cflags, *added.split()]
+
+
+def _by_nvcc(source: Source, request: Request) -> bool:
+    return source.is_cuda and request.with_cuda
+
+
+def _isolated(request: Request) -> Request:
+    """A unique symbol would be shared with libtorch's of the same name, whatever -Bsymbolic says."""
+    flag = "-fno-gnu-unique"
+    return replace(
+        request, cflags=(flag, *request.cflags), cuda_cflags=("-Xcompiler", flag, *request.cuda_cflags)
+    )
