@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "../include/kg/abi.h"
+#include "guard.h"
 
 namespace kg {
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <string>
+#include <string_view>
 
 #pragma GCC visibility push(default)
 namespace kg {
@@ -56,6 +57,15 @@ struct Index {
   Value start, stop, step;  // kinds Int, Bool and Tensor use `start` alone
 };
 
+// What Tensor::type describes. The runtime keeps one of each for good.
+struct LegacyType {
+  Options options;
+  const char* name;
+};
+
+// One of torch's scope guards, which lasts until `end`.
+struct Guard;
+
 // runtime/tensor.cpp
 enum class Property { Contiguous, Floating, Complex, Signed, Sparse, RequiresGrad };
 enum class Access { Mutable, Const };
@@ -79,22 +89,27 @@ int8_t suggest_memory_format(Handle, bool exact);
 void* data(Handle, Access);
 void* data(Handle, Access, int8_t dtype);
 Handle contiguous(Handle, int8_t memory_format);
+Handle detached_data(Handle);
 void set_requires_grad(Handle, bool);
+LegacyType& legacy_type(Handle);
 std::string type_name(Handle);
 
-// runtime/values.cpp
 Place parse_device(const std::string&);
-void check_device(Place);
 int8_t default_dtype();
 size_t dtype_size(int8_t dtype);
-const char* dtype_name(int8_t dtype);
+std::string_view dtype_name(int8_t dtype);
+const char* scalar_type_name(int8_t dtype);
 int8_t promote_types(int8_t, int8_t);
 void convert(const Value& scalar, int8_t dtype, void* result);  // refuses overflow, as at::Scalar does
-bool set_grad_enabled(bool);                                    // returns the former setting
+Guard* device_guard(Place);
+Guard* grad_guard(bool enabled);
+void end(Guard*) noexcept;
+size_t gpu_count();
+void gpu_synchronize(int64_t index);
 
-// runtime/text.cpp
+// runtime/tensor.cpp, for messages
 enum class Error { Plain, Index, Value, Type, NotImplemented };
-enum class Printed { ScalarType, TypeMeta, DeviceType, Layout, MemoryFormat };
+enum class Printed { ScalarType, DeviceType, Layout, MemoryFormat };
 struct Where {
   const char* function;
   const char* file;
@@ -113,40 +128,39 @@ void print(std::ostream&, const void*);
 void print(std::ostream&, Printed, int8_t);
 void print(std::ostream&, Place);
 void print(std::ostream&, Options);
-void print(std::ostream&, Handle);
 
 // runtime/operators.cpp
 struct Operator;
 const Operator* find_operator(const char* name, const char* overload);
-// A TensorList result is an array from new[] that the caller frees.
+// A TensorList result is an array from new[] that the caller frees. `results` may be null.
 void call(const Operator*, const Value* arguments, size_t count, Value* results);
 enum class Fill { Empty, Zeros, Ones };
-Handle make(Fill, Ints sizes, Options);
-Handle make_like(Fill, Handle, Options);
-Handle from_blob(void* data, Ints sizes, const Ints* strides, Options);
+int8_t memory_format(Options, int8_t argument);  // refuses to have it both ways
+Handle make(Fill, Ints sizes, Options, int8_t memory_format);
+Handle make_like(Fill, Handle, Options, int8_t memory_format);
 Handle index(Handle, const Index*, size_t count);
 void index_put(Handle, const Index*, size_t count, const Value&);
-void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(const void*, int64_t, int64_t), const void*);
-int thread_count();
-int thread_number();
+Handle from_values(const Value* values, Ints sizes, Options);
+void print(std::ostream&, Handle);
 
-// runtime/devices.cpp
+// runtime/cuda.cpp, where an index of -1 is the current device
 struct Stream {
   Place device;
   int64_t id;
 };
-Place exchange_device(Place);  // an index of -1 changes nothing
-void restore_device(Place) noexcept;
-
-// runtime/cuda.cpp, where an index of -1 is the current device
-enum class Which { Current, Default, Pooled, PooledUrgent };
+enum class Which { Current, Default };
 Stream cuda_stream(Which, int8_t index);
+Stream cuda_pooled_stream(bool urgent, int8_t index);
+Stream cuda_pooled_stream(int priority, int8_t index);
 void* cuda_stream_pointer(Stream);
 void cuda_set_stream(Stream);
+Guard* cuda_guard(Place);
+Guard* cuda_guard(Stream);
 int8_t cuda_device_count() noexcept;
 int8_t cuda_current_device();
 void cuda_set_device(int8_t index);
-void cuda_synchronize(int64_t index);
+void cuda_synchronize();
+void cuda_synchronize(Stream);
 void cuda_check(int32_t error, Where);
 void* cuda_properties(int8_t index);
 void* cuda_blas_handle();

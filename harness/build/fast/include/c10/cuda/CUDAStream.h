@@ -1,0 +1,3 @@
+#pragma once
+
+#include <kg/cuda_stream.h>

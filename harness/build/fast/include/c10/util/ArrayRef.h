@@ -1,0 +1,3 @@
+#pragma once
+
+#include <kg/array_ref.h>

@@ -1,0 +1,4 @@
+#pragma once
+
+#include <kg/frontend.h>
+#include <kg/binding.h>
