@@ -126,12 +126,11 @@ def operator_headers(table: dict[str, Any], identifiers: set[str]) -> dict[str, 
     parts = "".join(
         f"#include <{part}>\n" for part, sign in _PARTS.items() if any(map(sign.fullmatch, names))
     )
-    literal = "#include <kg/literal.h>\n" if "tensor" in identifiers else ""
     return {
         "kg_enums.h": f"#pragma once\nnamespace c10 {{\n{table['enums']}}}\n",
         "kg_methods.h": text("methods"),
         "kg_functions.h": f"#pragma once\n{parts}namespace at {{\n{text('bodies')}{text('functions')}}}\n",
-        "kg_factories.h": f"#pragma once\n{literal}namespace torch {{\n{text('factories')}}}\n",
+        "kg_factories.h": f"#pragma once\nnamespace torch {{\n{text('factories')}}}\n",
     }
 
 

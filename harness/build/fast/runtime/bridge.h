@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/TensorBase.h>
+#include <c10/core/Scalar.h>
 
 #include "../include/kg/abi.h"
 #include "guard.h"
