@@ -28,10 +28,7 @@ struct Converter<at::Tensor> {
 template <>
 struct Converter<c10::Scalar> {
   static constexpr Type type{Type::Scalar};
-  static c10::Scalar take(Value& value) {
-    if (value.kind == Value::Double) return value.real;
-    return value.kind == Value::Bool ? c10::Scalar(value.integer != 0) : c10::Scalar(value.integer);
-  }
+  static c10::Scalar take(Value& value) { return c10::Scalar::kg_adopt(value); }
   static Object* give(const c10::Scalar& scalar) { return to_python(Type::Scalar, scalar.kg_value()); }
 };
 
