@@ -14,6 +14,7 @@ from typing import Any
 from harness.build.cache import BuildCache
 from harness.build.diagnose import compile_error
 from harness.build.entries import Entries
+from harness.build.fast.ops import operator_headers
 from harness.build.fast.source import NeedsStock
 from harness.build.fast.symbols import read_symbols
 from harness.build.fast.vocabulary import (
@@ -117,7 +118,7 @@ class Foundation:
         # One line each, so that the objects land in the build folder. The slowest start first.
         paths.sort(key=lambda path: (-path.stat().st_size, path))
         sources = tuple(Source(path.name, f'#include "{path}"\n') for path in paths)
-        flags = ("-O1", "-fvisibility-inlines-hidden", *["-DKG_CUDA"] * with_cuda)
+        flags = ("-O1", "-fvisibility-inlines-hidden")
         linking = ("-Wl,--no-as-needed", "-Wl,-Bsymbolic", f"-Wl,-soname,{_RUNTIME}.so")
         request = replace(
             _BARE, name=_RUNTIME, sources=sources, cflags=flags, ldflags=linking, with_cuda=with_cuda
@@ -138,8 +139,6 @@ class Foundation:
         return Recipe("vocabulary", {}, (commands,), (*scans, _OPERATORS))
 
     def _stand_in_recipe(self, real: Path) -> Recipe:
-        from harness.build.fast.ops import operator_headers
-
         generated = operator_headers(json.loads((real / _OPERATORS).read_bytes()), set()) | {PARTS_FILE: ""}
         scans = self._scans(["generated", str(INCLUDE)], entry_headers() + optional_parts())
         files = {f"generated/{name}": text for name, text in generated.items()}

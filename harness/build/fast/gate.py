@@ -2,15 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from harness.build.fast.scan import MACRO
 from harness.build.fast.source import Name, NeedsStock, Unit
-from harness.build.fast.vocabulary import INCLUDE, Meaning, Side, Vocabulary
+from harness.build.fast.vocabulary import INCLUDE, PARTS_FILE, Meaning, Side, Vocabulary
 
-HALF_PART = "kg/half.h"
 _TORCH_NAMESPACES = ("at", "c10", "torch", "caffe2", "pybind11", "kg")
-_HALF = re.compile(r"Half|HALF|BFloat16|BFLOAT16|Float16|^kF16$|REDUCED_FLOATING")
 # Headers that add overloads or a definition to a name that another header has already declared.
 _COMPLETING = ("math.h", "stdlib.h", "cmath", "algorithm")
 _DEFINED_IN = {
@@ -24,19 +22,21 @@ _DEFINED_IN = {
 class Admission:
     """A unit that may use the stand-in, and the `parts` to include for it. Raises NeedsStock otherwise.
 
-    `operators` are the names that the generated headers will add.
+    `generated` are the headers that ops.py wrote for it, which include some parts themselves.
     """
 
     def __init__(
-        self, unit: Unit, vocabulary: Vocabulary, implicit: Sequence[str], operators: Set[str]
+        self, unit: Unit, vocabulary: Vocabulary, implicit: Sequence[str], generated: Mapping[str, str]
     ) -> None:
         self.unit = unit
         self.vocabulary = vocabulary
         self.parts: list[str] = []
-        self._operators = operators
         headers = [*implicit, *unit.headers]
         self._real = vocabulary.real.files_of(headers)
         self._ours = vocabulary.ours.files_of(headers)
+        text = "".join(text for name, text in generated.items() if vocabulary.ours.by_name.get(name) in self._ours)
+        self._ours |= vocabulary.ours.files_of(re.findall(r"#include <(.*)>", text))
+        self._operators = set(re.findall(r"(\w+)\(", text))
         self._check_macros_before_headers(implicit)
         if opened := unit.opened_namespaces.intersection(_TORCH_NAMESPACES):
             raise NeedsStock(f"{unit.name} adds to namespace {min(opened)}")
@@ -44,11 +44,11 @@ class Admission:
         for header in unit.headers:
             if unit.headers[header] and not (INCLUDE / header).is_file():
                 self._add_if_real(header, vocabulary.real.files_of(_before(header, headers)))
-        if any(map(_HALF.search, unit.identifiers)) and HALF_PART in vocabulary.ours.by_name:
-            self._add(HALF_PART)
         self._names = sorted(unit.names)
         self._supply_missing()
         self._refuse_extra()
+        if self.parts and vocabulary.ours.by_name.get(PARTS_FILE) not in self._ours:
+            raise NeedsStock(f"{unit.name} counts on torch's headers to include <{self.parts[0]}>")
 
     def real_declares(self, name: Name) -> bool:
         """Whether the stock build knows a name: as written, or by argument-dependent lookup."""
@@ -77,7 +77,7 @@ class Admission:
         for name, real, ours in self._pairs():
             if real.files and not ours.files and not self._is_generated(name, real):
                 self._supply(name, real)
-            if real.files and (len(name) == 1 or name[0] == "std"):
+            if real.files and not real.namespaces and (len(name) == 1 or name[0] == "std"):
                 self._complete(name, real)
 
     def _refuse_extra(self) -> None:

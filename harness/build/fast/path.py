@@ -9,6 +9,7 @@ from typing import Any
 from harness.build.fast.flags import check_link_flags, macros_from_flags
 from harness.build.fast.foundation import Foundation, Shared
 from harness.build.fast.gate import Admission, check_headers, check_macros, is_torch_header
+from harness.build.fast.ops import operator_headers
 from harness.build.fast.source import NeedsStock, Unit, read_unit
 from harness.build.fast.symbols import read_symbols
 from harness.build.fast.trust import doubt_error
@@ -68,8 +69,6 @@ def plan_fast_build(
         for source in request.sources
     }
     shared = foundation.get()
-    from harness.build.fast.ops import operator_headers
-
     files = {source.name: source.text for source in request.sources}
     admissions: dict[str, Admission] = {}
     compiles = []
@@ -106,8 +105,7 @@ def _admit(
     vocabulary = shared.vocabulary(by_nvcc)
     check_macros(macros, vocabulary, "set by a flag")
     check_headers(unit, vocabulary, folders)
-    operators = set(re.findall(r"(\w+)\(", "".join(generated.values())))
-    return Admission(unit, vocabulary, ["cuda_runtime.h"] if by_nvcc else [], operators)
+    return Admission(unit, vocabulary, ["cuda_runtime.h"] if by_nvcc else [], generated)
 
 
 def _check_request(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.build.fast.declarations import LITERAL, WORD, find_declarations, member_words
+from harness.build.fast.ops import read_operators
 
 MACRO = "#"  # the scope that macros are filed under
 _DIRECTIVE = re.compile(r"^#(.*)", re.M)
@@ -36,8 +37,6 @@ def main() -> None:
 
 def write_operators() -> None:
     """Arguments: the file to write, and torch's include folder."""
-    from harness.build.fast.ops import read_operators
-
     Path(sys.argv[1]).write_text(json.dumps(read_operators(Path(sys.argv[2]))))
 
 

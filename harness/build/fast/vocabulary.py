@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class Side:
         self.edges: dict[str, set[str]] = defaultdict(set)
         for scan in scans:
             for includer, name, included in scan.includes:
-                if includer not in hidden and included not in hidden:
+                if included not in hidden:
                     self.edges[includer].add(included)
                     self.by_name.setdefault(name, included)
         self.all_files = {file for scan in scans for file in scan.files} - hidden
@@ -106,19 +107,19 @@ class Vocabulary:
         self.real = Side(real)
         self.heavy = self._find_heavy()
         self.ours = Side(ours, real, hidden=self.heavy)
-        # What torch or the stand-in includes by name can be included alone; <bits/stl_algo.h> cannot.
+        # Headers that can be included alone, as <bits/stl_algo.h> cannot.
         self._offers = {
             name
             for includer, name, _ in (*real.includes, *ours.includes)
-            if name in self.ours.by_name and (self.is_torch(includer) or self.is_ours(includer))
-        } - set(entry_headers())
+            if name in self.ours.by_name and ("/" not in name or self.is_torch(includer) or self.is_ours(includer))
+        } - {"", *entry_headers()}
         self._offers = {name for name in self._offers if not name.startswith("kg")} | set(optional_parts())
 
     def is_torch(self, file: str) -> bool:
         return file.startswith(self._torch_folders)
 
     def is_ours(self, file: str) -> bool:
-        return file.startswith(f"{INCLUDE}/")
+        return file.startswith(f"{INCLUDE}/") or os.path.basename(file).startswith("kg_")
 
     def offering(self, file: str, real_files: Set[str]) -> str | None:
         """The smallest part that brings `file`, and that the stock build reads too unless it is our own."""
@@ -168,7 +169,7 @@ def optional_parts() -> list[str]:
     """The stand-in's files that none of its other files includes."""
     text = "".join(path.read_text() for path in INCLUDE.rglob("*") if path.is_file())
     names = sorted(path.name for path in INCLUDE.glob("kg/*.h"))
-    return [f"kg/{name}" for name in names if f"kg/{name}>" not in text and f'{name}"' not in text]
+    return [f"kg/{name}" for name in names if not re.search(rf'[/"]{name}[">]', text)]
 
 
 def reach(starts: Iterable[str], edges: dict[str, set[str]]) -> frozenset[str]:
