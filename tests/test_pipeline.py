@@ -111,8 +111,10 @@ def eventually(condition: Callable[[], object], patience_s: float = PATIENCE_S) 
 
 @contextlib.contextmanager
 def started(root: Path) -> Iterator[subprocess.Popen[str]]:
+    # These candidates signal through files, which confinement would forbid.
+    (root / "open.yaml").write_text("confine: false\n")
     with subprocess.Popen(
-        command(root, *CPU),
+        command(root, *CPU, "--config", "open.yaml"),
         cwd=root,
         stdout=subprocess.PIPE,
         text=True,

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from harness.core.records import Case
@@ -15,6 +15,7 @@ from harness.engine.session import Session
 from harness.system.processes import Child, describe_exit
 
 _GRACE_S = 30
+_SANITIZER_SLOWDOWN = 10
 
 
 class Judge:
@@ -108,17 +109,20 @@ class Judge:
     def _converse(self, job: Job, case: Case, worker: Worker | None, loaded: bool, once: bool) -> Message:
         child, channel = self.start()
         problem = job.candidate.problem
+        settings = problem.settings
+        if once:
+            settings = replace(settings, timeout=_SANITIZER_SLOWDOWN * settings.timeout)
         request = {
             "load": None if loaded else job.load_request(self._session),
             "setup": job.setup(case, self._device),
-            "settings": asdict(problem.settings),
+            "settings": asdict(settings),
             "problem_hash": problem.content_hash,
             "interpreted": job.interpreted,
             "baseline": job.candidate.role == "baseline",
             "once": once,
             "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }
-        patience_s, turn = problem.settings.timeout + _GRACE_S, "reference"
+        patience_s, turn = settings.timeout + _GRACE_S, "reference"
         try:
             channel.send(request, [worker.channel.fileno()] if worker else [], patience_s)
             while "row" not in (message := channel.receive(patience_s)):

@@ -34,6 +34,7 @@ def run(
         on_event(Planned(rows, rows - left, environment))
         with contextlib.closing(_Pipeline(session, folder, on_event)) as pipeline:
             pipeline.run(_unfinished(candidates, folder))
+        folder.write_environment(session.environment())  # confinement may have had to give way to CUDA
         session.cache.trim()
 
 

@@ -63,7 +63,7 @@ def audit(reference: Reference, thorough: bool) -> Audit:
     paths = [path for path, value in first.values.items() if isinstance(value, torch.Tensor)]
     if paths and (thorough or _is_tiny(first, paths)) and all(is_noise(p, first, reference) for p in paths):
         found.flaws.append("noise")
-    if first.random and _depends_on_draws(reference, first, paths):
+    if (first.random or reference.stateful) and _depends_on_draws(reference, first, paths):
         found.flaws.append("random")
     return found
 

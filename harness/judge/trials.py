@@ -72,8 +72,7 @@ def _signed(tensor: torch.Tensor) -> torch.Tensor:
 
 def _uneven(tensor: torch.Tensor) -> torch.Tensor:
     """Catches a statistic taken over part of the values: here no part stands for the whole."""
-    square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
-    if tensor.numel() < 2 or (square and torch.equal(tensor, tensor.mT)):
+    if tensor.numel() < 2 or _is_symmetric(tensor):
         return tensor
     result = tensor.clone()
     for axis, size in enumerate(tensor.shape):
@@ -83,16 +82,39 @@ def _uneven(tensor: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def _negative(tensor: torch.Tensor) -> torch.Tensor:
+    """Catches a running maximum that starts at zero: every value lies where exp underflows."""
+    return tensor.abs().add_(1.2).mul_(-_LARGE).masked_fill_(tensor == 0, 0)
+
+
+def _spikes(tensor: torch.Tensor) -> torch.Tensor:
+    """Catches an edge that is left out of a long reduction, where one element would hardly show."""
+    if not tensor.dim() or _is_symmetric(tensor):
+        return tensor
+    result = tensor.clone()
+    result[..., :: max(1, tensor.shape[-1] - 1)] *= _LARGE
+    return result
+
+
+def _is_symmetric(tensor: torch.Tensor) -> bool:
+    """A candidate may rely on that."""
+    return tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] and torch.equal(tensor, tensor.mT)
+
+
 _CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "signed": _signed,
     "large": lambda tensor: tensor * _LARGE,
     "small": lambda tensor: tensor * SMALL,
     "uneven": _uneven,
+    "negative": _negative,
+    "spikes": _spikes,
 }
 _LABELS = {
     "signed": "signed inputs",
     "large": f"large inputs (times {_LARGE:g})",
     "small": f"small inputs (times {SMALL:g})",
     "uneven": "uneven inputs (growing along each axis)",
+    "negative": "large negative inputs",
+    "spikes": f"spikes (the first and last column times {_LARGE:g})",
     "weights": "changed weights",
 }

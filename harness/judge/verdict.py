@@ -121,6 +121,8 @@ class Row:
         self._their_weights = {name: self._link.read(summary, name, dict) for name in summary}
 
     def _try(self, expectation: Expectation, how: str = "call") -> float:
+        if self._reference.setup.device == "cpu":  # where a stray write would corrupt the heap
+            how = "call_guarded"
         self._exchange.stage(expectation)
         return self._check(self._exchange.ask("check", {"do": how}), expectation)
 
@@ -139,11 +141,15 @@ class Row:
         if expectation.changed_inputs:
             return
         reply = self._exchange.ask("check", {"do": "repeat"})
+        if "outputs" in reply:
+            self._check_again(reply, expectation)
+
+    def _check_again(self, reply: Message, expectation: Expectation) -> None:
+        """For inputs on which the candidate has been right before."""
         try:
-            if "outputs" in reply:
-                self._check(reply, expectation)
+            self._check(reply, expectation)
         except Finding as finding:
-            if finding.reason == "values":
+            if finding.reason == "values" and not self._reference.stateful:
                 finding.reason = "race"
                 finding.message = f"the same inputs gave another result when repeated: {finding.message}"
             raise
@@ -152,7 +158,7 @@ class Row:
         """Catches a solution in which PyTorch does all the work."""
         self._exchange.stage(expectation)
         reply = self._exchange.ask("check", {"do": "call_traced"})
-        self._check(reply, expectation)
+        self._check_again(reply, expectation)
         if (own := reply.get("own")) is None:
             return {}
         names = [printable(str(name), 80) for name in self._link.read(reply, "own", list)[:_SHOWN_KERNELS]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +15,11 @@ from harness.core.wire import Channel, Message
 from harness.runtime.arena import Arena
 from harness.runtime.models import Setup, load_module, seed_all
 from harness.runtime.timer import Timer
-from harness.runtime.trees import decode, describe, flatten, map_tensors
+from harness.runtime.trees import clone_exactly, decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, summarise
 from harness.worker import kernels, triton_support
 from harness.worker.extensions import Extensions
+from harness.worker.faults import classify
 from harness.worker.guards import GuardedMemory
 from harness.worker.pretend import pretend_cuda
 from harness.worker.weights import assign, assigned_on_creation
@@ -40,6 +42,8 @@ class CandidateRunner:
         self._extensions = extensions
         self._device = device
         self._disguise: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self._path = ""
+        self._triton_failures: list[Exception] = []
         self._model_class: Any = None
         self._model: Any = None
         self._arena: Arena | None = None
@@ -50,6 +54,8 @@ class CandidateRunner:
             triton_support.interpret()
             self._disguise = partial(pretend_cuda, "cpu", tuple(request["capability"]))
         kernels.install(self._device)
+        self._path = request["path"]
+        triton_support.record_failures(self._triton_failures)
         with self._disguise():
             self._model_class = import_model_class(request["path"], request["source"])
         return {}
@@ -71,7 +77,15 @@ class CandidateRunner:
         return {}
 
     def call(self, request: Message) -> Message:
-        return self._deliver(self._run(self._receive(request["layout"])), request["layout"])
+        inputs = self._receive(request["layout"])
+        if not os.environ.get("KERNELGAUGE_SANITIZER"):
+            return self._deliver(self._run(inputs), request["layout"])
+        # The sanitizer knows allocations, and to it the arena is a single one.
+        separate = map_tensors(clone_exactly, inputs)
+        output = self._run(separate)
+        for staged, used in zip(tensors_in(inputs), tensors_in(separate), strict=True):
+            raw_bytes(staged).copy_(raw_bytes(used))
+        return self._deliver(output, request["layout"])
 
     def call_guarded(self, request: Message) -> Message:
         """New tensors are poisoned and have guard bands."""
@@ -93,7 +107,8 @@ class CandidateRunner:
         if trace.unavailable:
             reply["notes"].append(f"whose kernels ran is not known: {trace.unavailable}")
             return reply
-        failed = self._extensions.failures[0].finding.to_fields() if self._extensions.failures else None
+        caught = [*self._extensions.failures, *self._triton_failures]
+        failed = classify(caught[0], self._path, False, []).to_fields() if caught else None
         return reply | {"own": trace.own, "own_share": trace.own_share, "failed_build": failed}
 
     def repeat(self, request: Message) -> Message:

@@ -266,6 +266,27 @@ def _refuse_bfloat16_arithmetic(interpreter: Any) -> None:
     guard(interpreter.ReduceScanOpInterface, "apply")
 
 
+def record_failures(failures: list[Exception]) -> None:
+    """Keeps the errors of Triton's compiles, which a candidate may catch. Adds nothing to a GPU launch."""
+
+    def record(owner: Any, name: str) -> None:
+        method = getattr(owner, name)
+
+        def recording(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except Exception as error:
+                failures[:] = failures or [error]
+                raise
+
+        setattr(owner, name, recording)
+
+    if os.environ.get("TRITON_INTERPRET"):
+        record(sys.modules["triton.runtime.interpreter"].InterpretedFunction, "run")
+    elif "triton" in sys.modules:
+        record(sys.modules["triton"].JITFunction, "_do_compile")
+
+
 def is_compile_error(error: BaseException) -> bool:
     """Whether Triton's compiler refused a kernel, or made one that does not fit the GPU."""
     if "triton" not in sys.modules:
