@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-LITERAL = r"""R"(?P<fence>\w*)\((?s:.*?)\)(?P=fence)"|"(?:[^"\\\n]|\\(?s:.))*+"|(?<![0-9A-Fa-f])'(?:[^'\\\n]|\\.)++'"""
+LITERAL = (
+    r'R"(?P<fence>\w*)\((?s:.*?)\)(?P=fence)"|"(?:[^"\\\n]|\\(?s:.))*+"'
+    r"|(?<![0-9A-Fa-f])'(?:[^'\\\n]|\\.)++'"  # a quote after a digit separates digits
+)
 WORD = re.compile(r"\b[A-Za-z_]\w*")
 
 

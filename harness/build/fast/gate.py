@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
 
+from harness.build.fast.ops import operator_headers
 from harness.build.fast.scan import MACRO
 from harness.build.fast.source import Name, NeedsStock, Unit
 from harness.build.fast.vocabulary import INCLUDE, PARTS_FILE, Meaning, Side, Vocabulary
@@ -22,19 +24,23 @@ _DEFINED_IN = {
 class Admission:
     """A unit that may use the stand-in, and the `parts` to include for it. Raises NeedsStock otherwise.
 
-    `generated` are the headers that ops.py wrote for it, which include some parts themselves.
+    `generated` are the headers that ops.py writes for it, which include some parts themselves.
     """
 
     def __init__(
-        self, unit: Unit, vocabulary: Vocabulary, implicit: Sequence[str], generated: Mapping[str, str]
+        self, unit: Unit, vocabulary: Vocabulary, implicit: Sequence[str], operators: dict[str, Any]
     ) -> None:
         self.unit = unit
         self.vocabulary = vocabulary
         self.parts: list[str] = []
+        self.generated = operator_headers(operators, unit.identifiers)
+        self._incomplete = operators["incomplete"]
         headers = [*implicit, *unit.headers]
         self._real = vocabulary.real.files_of(headers)
         self._ours = vocabulary.ours.files_of(headers)
-        text = "".join(text for name, text in generated.items() if vocabulary.ours.by_name.get(name) in self._ours)
+        text = "".join(
+            text for name, text in self.generated.items() if vocabulary.ours.by_name.get(name) in self._ours
+        )
         self._ours |= vocabulary.ours.files_of(re.findall(r"#include <(.*)>", text))
         self._operators = set(re.findall(r"(\w+)\(", text))
         self._check_macros_before_headers(implicit)
@@ -51,18 +57,31 @@ class Admission:
             raise NeedsStock(f"{unit.name} counts on torch's headers to include <{self.parts[0]}>")
 
     def real_declares(self, name: Name) -> bool:
-        """Whether the stock build knows a name: as written, or by argument-dependent lookup."""
-        scopes = [*self._scopes(self.vocabulary.real, self._real), *_TORCH_NAMESPACES[:-1], "std", MACRO]
-        return bool(self._resolve(self.vocabulary.real, self._real, name, scopes)[1].files)
+        return bool(self._real_meaning(name).files)
 
     def is_namespace(self, scope: str) -> bool:
-        return bool(
-            self._resolve(self.vocabulary.real, self._real, tuple(scope.split("::")), [""])[1].namespaces
-        )
+        return bool(self._real_meaning(tuple(scope.split("::"))).namespaces)
 
-    def lacks_declarations_of(self, scope: str, name: str) -> bool:
-        """Whether the stock build reads a declaration or an overload of it that this one does not."""
-        return not self.vocabulary.real.look_up([scope], name, self._real).files <= self._ours
+    def lacks_anywhere(self, word: str) -> bool:
+        """Whether only the stock build might find it, as written or by argument-dependent lookup."""
+        for scope in [*self._scopes(self.vocabulary.real, self._real), *_TORCH_NAMESPACES, "std", MACRO]:
+            real = self.vocabulary.real.look_up([scope], word, self._real)
+            ours = self.vocabulary.ours.look_up([scope], word, self._ours)
+            if real.files and not ours.files and not self._is_generated((word,), real):
+                return True
+        return False
+
+    def has_every_overload(self, name: Name) -> bool:
+        """Whether it is an operator that ops.py writes in full."""
+        files = self._real_meaning(name).files
+        whole = name[-1] in self._operators and name[-1] not in self._incomplete
+        return whole and bool(files) and all(map(_declares_operators, files))
+
+    def lacks_standard_overloads(self, word: str) -> bool:
+        return not self._real_meaning(("std", word)).files <= self._ours
+
+    def _real_meaning(self, name: Name) -> Meaning:
+        return self._resolve(self.vocabulary.real, self._real, name, [""])[1]
 
     def _check_macros_before_headers(self, implicit: Sequence[str]) -> None:
         """`#define N 8` breaks a later header that has a parameter N, and the two sides' words differ."""
@@ -117,8 +136,7 @@ class Admission:
         return name, meaning
 
     def _is_generated(self, name: Name, real: Meaning) -> bool:
-        folders = (os.path.dirname(file) for file in real.files)
-        generated = any(folder.endswith(("ATen/ops", "autograd/generated")) for folder in folders)
+        generated = any(map(_declares_operators, real.files))
         return generated and name[-1] in self._operators and set(name[:-1]) <= {"at", "torch"}
 
     def _supply(self, name: Name, real: Meaning) -> None:
@@ -171,6 +189,10 @@ def check_macros(macros: Sequence[str], vocabulary: Vocabulary, where: str) -> N
 
 def is_torch_header(header: str, torch_folders: Sequence[str]) -> bool:
     return any(os.path.isfile(os.path.join(folder, header)) for folder in torch_folders)
+
+
+def _declares_operators(file: str) -> bool:
+    return os.path.dirname(file).endswith(("ATen/ops", "autograd/generated"))
 
 
 def _before(header: str, headers: list[str]) -> list[str]:

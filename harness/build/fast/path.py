@@ -9,7 +9,6 @@ from typing import Any
 from harness.build.fast.flags import check_link_flags, macros_from_flags
 from harness.build.fast.foundation import Foundation, Shared
 from harness.build.fast.gate import Admission, check_headers, check_macros, is_torch_header
-from harness.build.fast.ops import operator_headers
 from harness.build.fast.source import NeedsStock, Unit, read_unit
 from harness.build.fast.symbols import read_symbols
 from harness.build.fast.trust import doubt_error
@@ -21,6 +20,10 @@ from harness.build.runner import Failure
 from harness.system.toolchain import Toolchain
 
 _OUR_SYMBOL = re.compile(r"_Z(T[VIS]|GV)?NK?[RO]?(2kg|2at|3c10|5torch|6caffe2|8pybind11)")
+# torch too defines data_ptr<T> for its own element types alone, so data_ptr<half> loads in neither build.
+_NOT_IN_TORCH_EITHER = re.compile(
+    r"_ZNK2at10TensorBase\d+\w*?data_ptrI(6__half|7__half2|13__nv_bfloat16|6float\d|x)E"
+)
 _LINK_ERROR = re.compile(r"cannot find -l|multiple definition of .(?!(kg|at|c10|torch|pybind11)::)")
 _SYSTEM_LIBRARIES = ("/usr/lib/", "/lib/", "/usr/lib64/")
 
@@ -36,6 +39,7 @@ class FastPlan:
         if failure is None:
             for library in (folder / name for name in self.recipe.products if (folder / name).is_file()):
                 missing = read_symbols(library)[1] - self.shared.exported
+                missing -= set(filter(_NOT_IN_TORCH_EITHER.match, missing))
                 if symbol := min(filter(_OUR_SYMBOL.match, missing), default=None):
                     return f"the stand-in's runtime lacks the symbol {symbol}"
             return None
@@ -76,13 +80,9 @@ def plan_fast_build(
         if source not in units:
             compiles.append(compile_command(source, request, toolchain, torch))
             continue
-        generated = operator_headers(shared.operators, units[source].identifiers)
-        admission = _admit(
-            units[source], _by_nvcc(source, request), macros[source], generated, shared, torch_folders
-        )
-        generated[PARTS_FILE] = f"// {shared.version}\n" + "".join(
-            f"#include <{part}>\n" for part in admission.parts
-        )
+        admission = _admit(units[source], _by_nvcc(source, request), macros[source], shared, torch_folders)
+        parts = "".join(f"#include <{part}>\n" for part in admission.parts)
+        generated = admission.generated | {PARTS_FILE: f"// {shared.version}\n{parts}"}
         folder = f"kg{len(admissions)}"
         files |= {f"{folder}/{name}": text for name, text in generated.items()}
         admissions[source.name] = admission
@@ -98,14 +98,13 @@ def _admit(
     unit: Unit,
     by_nvcc: bool,
     macros: list[str],
-    generated: dict[str, str],
     shared: Shared,
     folders: list[str],
 ) -> Admission:
     vocabulary = shared.vocabulary(by_nvcc)
     check_macros(macros, vocabulary, "set by a flag")
     check_headers(unit, vocabulary, folders)
-    return Admission(unit, vocabulary, ["cuda_runtime.h"] if by_nvcc else [], generated)
+    return Admission(unit, vocabulary, ["cuda_runtime.h"] if by_nvcc else [], shared.operators)
 
 
 def _check_request(request: Request, toolchain: Toolchain, torch: dict[str, Any]) -> None:

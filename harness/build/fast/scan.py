@@ -118,7 +118,7 @@ class _Unit:
         return self._owners[bisect.bisect_right(self._starts, offset) - 1]
 
     def includes(self) -> list[tuple[int, str, int]]:
-        """Includer, name as written, and included. A guarded file is entered once, but -dI shows every try."""
+        """Includer, name as written, included. A guarded file is entered once, but -dI shows every try."""
         paths = list(self.files)
         known: dict[tuple[str, str], int] = {}
         edges = set()

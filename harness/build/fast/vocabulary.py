@@ -111,7 +111,8 @@ class Vocabulary:
         self._offers = {
             name
             for includer, name, _ in (*real.includes, *ours.includes)
-            if name in self.ours.by_name and ("/" not in name or self.is_torch(includer) or self.is_ours(includer))
+            if name in self.ours.by_name
+            and ("/" not in name or self.is_torch(includer) or self.is_ours(includer))
         } - {"", *entry_headers()}
         self._offers = {name for name in self._offers if not name.startswith("kg")} | set(optional_parts())
 
@@ -126,9 +127,9 @@ class Vocabulary:
         sizes = []
         for name in self._offers:
             part = self.ours.by_name.get(name, "")
-            if (self.is_ours(part) or part in real_files) and file in (files := self.ours.closure(part)):
-                if self.is_ours(part) == self.is_ours(file):
-                    sizes.append((len(files), name))
+            allowed = self.is_ours(part) if self.is_ours(file) else part in real_files
+            if allowed and file in (files := self.ours.closure(part)):
+                sizes.append((len(files), name))
         return min(sizes)[1] if sizes else None
 
     def mentions(self, word: str) -> bool:
