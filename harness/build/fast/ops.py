@@ -67,8 +67,9 @@ class _Parameter:
 
 
 def read_operators(torch_include: Path) -> dict[str, Any]:
-    """C++ text by file and name, `enums`, and `incomplete`: the names that lack an overload or are left out."""
-    operators, sources = {}, []
+    """C++ text by kind and name, `enums`, and `incomplete`: the names that lack an overload."""
+    operators: dict[str, tuple[str, str]] = {}
+    sources = []
     for path in sorted((torch_include / "ATen/ops").glob("*_ops.h")):
         operators |= {found[0]: found[1:] for found in _OPERATOR.findall(path.read_text())}
         sources.append(path.with_name(path.name.removesuffix("_ops.h") + ".h"))

@@ -7,7 +7,9 @@
 // From ATen/cuda/CUDAContext.h, which needs headers that a toolkit may lack.
 struct cublasContext;
 namespace at::cuda {
-cublasContext* getCurrentCUDABlasHandle();
+// Later versions of torch have the second instead of the first.
+[[gnu::weak]] cublasContext* getCurrentCUDABlasHandle();
+[[gnu::weak]] cublasContext* getCurrentCUDABlasHandle(bool setup);
 cudaDeviceProp* getDeviceProperties(c10::DeviceIndex);
 }  // namespace at::cuda
 
@@ -20,7 +22,8 @@ static c10::cuda::CUDAStream real(Stream stream) {
 }
 
 Stream cuda_stream(Which which, int8_t index) {
-  return plain(which == Which::Current ? c10::cuda::getCurrentCUDAStream(index) : c10::cuda::getDefaultCUDAStream(index));
+  if (which == Which::Default) return plain(c10::cuda::getDefaultCUDAStream(index));
+  return plain(c10::cuda::getCurrentCUDAStream(index));
 }
 
 Stream cuda_pooled_stream(bool urgent, int8_t index) { return plain(c10::cuda::getStreamFromPool(urgent, index)); }
@@ -39,7 +42,13 @@ int8_t cuda_current_device() { return c10::cuda::current_device(); }
 void cuda_set_device(int8_t index) { c10::cuda::set_device(index); }
 void cuda_synchronize() { c10::cuda::device_synchronize(); }
 void* cuda_properties(int8_t index) { return at::cuda::getDeviceProperties(index); }
-void* cuda_blas_handle() { return at::cuda::getCurrentCUDABlasHandle(); }
+
+void* cuda_blas_handle() {
+  cublasContext* (*const earlier)() = at::cuda::getCurrentCUDABlasHandle;
+  cublasContext* (*const later)(bool) = at::cuda::getCurrentCUDABlasHandle;
+  TORCH_CHECK(earlier || later, "the kernelgauge stand-in cannot reach this torch's cuBLAS handle; use --stock-build");
+  return earlier ? earlier() : later(true);
+}
 
 void cuda_check(int32_t error, Where where) {
   c10::cuda::c10_cuda_check_implementation(error, where.file, where.function, where.line, true);

@@ -13,7 +13,7 @@ namespace torch::cuda {
 void synchronize(int64_t device_index);
 }
 
-#define KG_EACH_TYPE(_) \
+#define KG_EACH_TYPE(_)                                                                 \
   AT_FORALL_SCALAR_TYPES(_) _(bool, Bool) _(c10::Half, Half) _(c10::BFloat16, BFloat16) \
   _(uint16_t, UInt16) _(uint32_t, UInt32) _(uint64_t, UInt64)
 
@@ -41,7 +41,9 @@ Ints strides(Handle handle) { return plain(impl(handle)->strides()); }
 int8_t scalar_type(Handle handle) { return int8_t(Borrowed(handle)->scalar_type()); }
 Place device(Handle handle) { return plain(impl(handle)->device()); }
 std::string type_name(Handle handle) { return Borrowed(handle)->toString(); }
-int8_t suggest_memory_format(Handle handle, bool exact) { return int8_t(Borrowed(handle)->suggest_memory_format(exact)); }
+int8_t suggest_memory_format(Handle handle, bool exact) {
+  return int8_t(Borrowed(handle)->suggest_memory_format(exact));
+}
 Handle detached_data(Handle handle) { return hand_over(Borrowed(handle)->data()); }
 void set_requires_grad(Handle handle, bool wanted) { Borrowed(handle)->set_requires_grad(wanted); }
 
@@ -91,8 +93,8 @@ void* data(Handle handle, Access access, int8_t dtype) {
 
 void convert(const Value& value, int8_t dtype, void* result) {
   switch (c10::ScalarType(dtype)) {
-#define KG_CASE(T, Name)                                       \
-  case c10::ScalarType::Name:                                  \
+#define KG_CASE(T, Name)                                      \
+  case c10::ScalarType::Name:                                 \
     *static_cast<T*>(result) = real_scalar(value).to##Name(); \
     return;
     KG_EACH_TYPE(KG_CASE)

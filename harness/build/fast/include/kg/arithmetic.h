@@ -12,8 +12,8 @@ inline at::Tensor apply(const char* name, const char* overload, std::initializer
 }
 
 inline at::Tensor filled_like(const at::Tensor& tensor, const at::Scalar& value) {
-  auto result = at::Tensor::kg_adopt(make_like(Fill::Empty, tensor.kg_handle(), {}, int8_t(c10::MemoryFormat::Preserve)));
-  return result.fill_(value);
+  const Handle made = make_like(Fill::Empty, tensor.kg_handle(), {}, int8_t(c10::MemoryFormat::Preserve));
+  return at::Tensor::kg_adopt(made).fill_(value);
 }
 
 }  // namespace kg
@@ -22,15 +22,15 @@ namespace at {
 
 // The last arguments of these macros follow the operands: add and sub take a factor.
 #define KG_APPLY(name, Kind, x, y, ...) kg::apply("aten::" name, #Kind, {kg::box(x), kg::box(y), __VA_ARGS__})
-#define KG_FORWARD(op, name, ...)                                                                             \
+#define KG_FORWARD(op, name, ...)                                                                                   \
   inline Tensor operator op(const Tensor& x, const Tensor& y) { return KG_APPLY(name, Tensor, x, y, __VA_ARGS__); } \
   inline Tensor operator op(const Tensor& x, const Scalar& y) { return KG_APPLY(name, Scalar, x, y, __VA_ARGS__); }
 #define KG_MIRRORED(op, mirror, name, ...) \
   KG_FORWARD(op, name, __VA_ARGS__)        \
   inline Tensor operator op(const Scalar& x, const Tensor& y) { return KG_APPLY(mirror, Scalar, y, x, __VA_ARGS__); }
-#define KG_FILLED(op, name, ...)                                         \
-  KG_FORWARD(op, name, __VA_ARGS__)                                      \
-  inline Tensor operator op(const Scalar& x, const Tensor& y) {          \
+#define KG_FILLED(op, name, ...)                                              \
+  KG_FORWARD(op, name, __VA_ARGS__)                                           \
+  inline Tensor operator op(const Scalar& x, const Tensor& y) {               \
     return KG_APPLY(name "_", Tensor, kg::filled_like(y, x), y, __VA_ARGS__); \
   }
 #define KG_IN_PLACE(op, name, Kind, ...) \

@@ -79,7 +79,9 @@ std::vector<Tensor> take_tensors(const Value& value) {
 }
 
 // torch::zeros is at::zeros that also heeds requires_grad.
-inline c10::TensorOptions without_grad(const c10::TensorOptions& options) { return options.requires_grad(std::nullopt); }
+inline c10::TensorOptions without_grad(const c10::TensorOptions& options) {
+  return options.requires_grad(std::nullopt);
+}
 inline at::Tensor as_variable(at::Tensor tensor, const c10::TensorOptions& options) {
   if (options.requires_grad()) tensor.set_requires_grad(true);
   return tensor;

@@ -7,17 +7,17 @@ namespace detail {
 inline c10::ScalarType scalar_type(c10::ScalarType type) { return type; }
 }  // namespace detail
 
-#define AT_DISPATCH_SWITCH(TYPE, NAME, ...)                                                       \
-  [&] {                                                                                           \
-    const auto& the_type = TYPE;                                                                  \
-    constexpr const char* at_dispatch_name = NAME;                                                \
-    const ::c10::ScalarType _st = ::detail::scalar_type(the_type);                                \
-    switch (_st) {                                                                                \
-      __VA_ARGS__                                                                                 \
-      default:                                                                                    \
-        ::kg::fail(::kg::Error::NotImplemented, KG_HERE,                                          \
-                   ::c10::str('"', at_dispatch_name, "\" not implemented for '", _st, "'"));      \
-    }                                                                                             \
+#define AT_DISPATCH_SWITCH(TYPE, NAME, ...)                                                  \
+  [&] {                                                                                      \
+    const auto& the_type = TYPE;                                                             \
+    constexpr const char* at_dispatch_name = NAME;                                           \
+    const ::c10::ScalarType _st = ::detail::scalar_type(the_type);                           \
+    switch (_st) {                                                                           \
+      __VA_ARGS__                                                                            \
+      default:                                                                               \
+        ::kg::fail(::kg::Error::NotImplemented, KG_HERE,                                     \
+                   ::c10::str('"', at_dispatch_name, "\" not implemented for '", _st, "'")); \
+    }                                                                                        \
   }()
 
 #define AT_DISPATCH_CASE(TYPE, ...)                                            \

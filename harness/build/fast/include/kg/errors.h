@@ -60,11 +60,11 @@ std::string message(const char* otherwise, const Parts&... parts) {
 #define KG_HERE (::kg::Where{__func__, __FILE__, static_cast<uint32_t>(__LINE__)})
 
 // A bare `if`, as in torch: files that leave out the semicolon compile there.
-#define KG_CHECK(error, failed, ...) \
-  if (failed) {                      \
+#define KG_CHECK(error, failed, ...)                                     \
+  if (failed) {                                                          \
     ::kg::fail(::kg::Error::error, KG_HERE, ::kg::message(__VA_ARGS__)); \
   }
-#define KG_EXPECTED(condition)                                                              \
+#define KG_EXPECTED(condition)                                                                  \
   "Expected " condition " to be true, but got false.  (Could this error message be improved?  " \
   "If so, please report an enhancement request to PyTorch.)"
 

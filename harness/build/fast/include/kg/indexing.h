@@ -56,11 +56,11 @@ struct Indices {
 
 namespace at {
 
-#define KG_INDEX_PUT(List, Source)                                   \
+#define KG_INDEX_PUT(List, Source)                                      \
   inline Tensor& Tensor::index_put_(List given, const Source& source) { \
-    const kg::Indices all(given);                                    \
-    kg::index_put(handle_, all.items, all.count, kg::box(source));   \
-    return *this;                                                    \
+    const kg::Indices all(given);                                       \
+    kg::index_put(handle_, all.items, all.count, kg::box(source));      \
+    return *this;                                                       \
   }
 #define KG_INDEX(List)                                         \
   inline Tensor Tensor::index(List given) const {              \

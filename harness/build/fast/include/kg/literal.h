@@ -8,7 +8,7 @@ namespace kg {
 struct Literal {
   Literal() : sizes{0}, type(c10::ScalarType(default_dtype())) {}
 
-#define KG_LITERAL(T, Name)                                            \
+#define KG_LITERAL(T, Name)                                                   \
   Literal(T number) : values{box(c10::Scalar(number))}, type(c10::k##Name) {} \
   Literal(c10::ArrayRef<T> numbers) : type(c10::k##Name) { fill(numbers); }   \
   Literal(const std::vector<T>& numbers) : type(c10::k##Name) { fill(numbers); }

@@ -44,10 +44,10 @@ struct TensorOptions {
     set_.dtype = int8_t(CppTypeToScalarType<T>::value);
     return *this;
   }
-#define KG_SETTER(name, T, field)                                          \
+#define KG_SETTER(name, T, field)                                           \
   [[nodiscard]] TensorOptions name(std::optional<T> value) const noexcept { \
-    return with(&kg::Options::field, value ? int8_t(*value) : kg::unset);  \
-  }                                                                        \
+    return with(&kg::Options::field, value ? int8_t(*value) : kg::unset);   \
+  }                                                                         \
   bool has_##name() const noexcept { return set_.field != kg::unset; }
   KG_SETTER(dtype, ScalarType, dtype)
   KG_SETTER(layout, Layout, layout)

@@ -5,17 +5,17 @@
 #include <kg_enums.h>
 
 // The types that at::Scalar converts to. kg/half.h adds two more.
-#define KG_SCALAR_TYPES(_) \
+#define KG_SCALAR_TYPES(_)                                                                        \
   _(uint8_t, Byte) _(int8_t, Char) _(int16_t, Short) _(int, Int) _(int64_t, Long) _(float, Float) \
   _(double, Double) _(bool, Bool)
 #define KG_UNSIGNED_TYPES(_) _(uint16_t, UInt16) _(uint32_t, UInt32) _(uint64_t, UInt64)
 
-#define KG_PAIR_TYPE(T, Name)                                                                \
-  template <>                                                                                \
-  struct CppTypeToScalarType<T> : std::integral_constant<ScalarType, ScalarType::Name> {};   \
-  template <>                                                                                \
-  struct impl::ScalarTypeToCPPType<ScalarType::Name> {                                       \
-    using type = T;                                                                          \
+#define KG_PAIR_TYPE(T, Name)                                                              \
+  template <>                                                                              \
+  struct CppTypeToScalarType<T> : std::integral_constant<ScalarType, ScalarType::Name> {}; \
+  template <>                                                                              \
+  struct impl::ScalarTypeToCPPType<ScalarType::Name> {                                     \
+    using type = T;                                                                        \
   };
 
 #define KG_PRINT_ENUM(Type)                                        \

@@ -80,9 +80,9 @@ class TensorBase {
   auto accessor() const& { return kg::Accessors<T>::template plain<N>(*this); }
   template <class T, size_t N>
   void accessor() && = delete;
-#define KG_PACKED(name, maker, Index, ...)                                                                \
+#define KG_PACKED(name, maker, Index, ...)                                                                         \
   template <class T, size_t N, template <class> class Traits = torch::headeronly::DefaultPtrTraits, ##__VA_ARGS__> \
-  auto name() const& { return kg::Accessors<T>::template maker<N, Traits, Index>(*this); }                \
+  auto name() const& { return kg::Accessors<T>::template maker<N, Traits, Index>(*this); }                         \
   template <class T, size_t N, template <class> class Traits = torch::headeronly::DefaultPtrTraits, ##__VA_ARGS__> \
   void name() && = delete;
   KG_PACKED(packed_accessor32, packed_if_small, int32_t)
@@ -98,15 +98,15 @@ class TensorBase {
   static IntArrayRef viewed(kg::Ints ints) { return IntArrayRef(ints.data, ints.size); }
 };
 
-#define KG_POINTER(Result, name, T, access, Name)                                            \
-  template <>                                                                                \
-  inline Result* TensorBase::name<T>() const {                                               \
+#define KG_POINTER(Result, name, T, access, Name)                                                 \
+  template <>                                                                                     \
+  inline Result* TensorBase::name<T>() const {                                                    \
     return static_cast<Result*>(kg::data(handle_, kg::Access::access, int8_t(ScalarType::Name))); \
   }
-#define KG_POINTERS(T, Name)                             \
-  KG_POINTER(T, data_ptr, T, Mutable, Name)              \
-  KG_POINTER(T, mutable_data_ptr, T, Mutable, Name)      \
-  KG_POINTER(const T, const_data_ptr, T, Const, Name)    \
+#define KG_POINTERS(T, Name)                          \
+  KG_POINTER(T, data_ptr, T, Mutable, Name)           \
+  KG_POINTER(T, mutable_data_ptr, T, Mutable, Name)   \
+  KG_POINTER(const T, const_data_ptr, T, Const, Name) \
   KG_POINTER(const T, const_data_ptr, const T, Const, Name)
 KG_SCALAR_TYPES(KG_POINTERS)
 KG_UNSIGNED_TYPES(KG_POINTERS)
