@@ -1,12 +1,14 @@
 """The GPUs of this machine, read through NVML so that no CUDA context is made."""
 
+import contextlib
+import fcntl
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pynvml
-from filelock import BaseFileLock, FileLock
 
 from harness.core.errors import MachineError, UsageError
 
@@ -20,10 +22,19 @@ class Gpu:
     memory_bytes: int
     driver: str
 
-    def lock(self) -> BaseFileLock:
-        """Held while a candidate is judged, so that two runs never time on one GPU at once."""
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Held while a candidate is judged, so that two runs never time on one GPU at once.
+
+        A waiter sleeps in the kernel and is woken on release. One that polled would starve.
+        """
         path = Path(tempfile.gettempdir()) / f"kernelgauge-{self.uuid}.lock"
-        return FileLock(path, mode=0o666)
+        with contextlib.suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            path.chmod(0o644)  # other users lock it through a read-only descriptor
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
 
 def visible_gpus() -> list[Gpu]:
