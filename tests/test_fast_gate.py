@@ -129,7 +129,7 @@ def test_a_name_brings_the_header_that_the_stock_build_has(foundation, refusing,
 @pytest.mark.parametrize(
     ("code", "fields", "reason"),
     [
-        (HEAD + "torch::nn::Linear layer;", {}, "names torch::nn,"),
+        (HEAD + "torch::nn::Linear layer;", {}, "names torch::nn::Linear"),
         (HEAD + "namespace t = torch; t::autograd::Variable v;", {}, "names torch::autograd"),
         (HEAD + "using namespace at; TensorIterator* it;", {}, "names TensorIterator"),
         (HEAD + "TORCH_LIBRARY(ops, m) {}", {}, "names TORCH_LIBRARY"),

@@ -145,6 +145,7 @@ class Admission:
         reached, anywhere = self._resolve(vocabulary.ours, everything, name, scopes)
         files = sorted(anywhere.files if reached == name else ())
         files = [file for file in files if file in real.files or vocabulary.is_ours(file)]
+        files = [file for file in files if not vocabulary.is_torch(file)] or files  # not torch's complex sqrt
         parts = [part for file in files if (part := vocabulary.offering(file, self._real))]
         if not parts:
             raise NeedsStock(f"{self.unit.name} names {'::'.join(name)}, which the stand-in lacks")
