@@ -39,7 +39,7 @@ class FastPlan:
         if failure is None:
             for library in (folder / name for name in self.recipe.products if (folder / name).is_file()):
                 missing = read_symbols(library)[1] - self.shared.exported
-                missing -= set(filter(_NOT_IN_TORCH_EITHER.match, missing))
+                missing = {symbol for symbol in missing if not _NOT_IN_TORCH_EITHER.match(symbol)}
                 if symbol := min(filter(_OUR_SYMBOL.match, missing), default=None):
                     return f"the stand-in's runtime lacks the symbol {symbol}"
             return None
