@@ -18,8 +18,7 @@ def prepare(job: Job, session: Session) -> Job:
     job.device = "cuda" if session.gpu else "cpu"
     if job.settled:
         return job
-    if "triton" in job.source:
-        job.triton_folder = session.cache.triton_folder(digest(job.source_hash))
+    assign_triton_folder(job, session)
     reports: dict[str, dict[str, int]] = {}
     with contextlib.closing(Worker(session, job, "meta")) as worker:
         try:
@@ -31,6 +30,11 @@ def prepare(job: Job, session: Session) -> Job:
                 job.settle_all(finding)
     _place(job, session, reports)
     return job
+
+
+def assign_triton_folder(job: Job, session: Session) -> None:
+    if "triton" in job.source:
+        job.triton_folder = session.cache.triton_folder(digest(job.source_hash))
 
 
 def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str, int]]:

@@ -12,7 +12,7 @@ from harness.core.records import Candidate, Case, digest
 from harness.core.result import Finding, Result, Status
 from harness.core.settings import Settings
 from harness.core.text import printable, read_source
-from harness.engine.building import prepare
+from harness.engine.building import assign_triton_folder, prepare
 from harness.engine.events import Activity, Event, Finished, Planned
 from harness.engine.job import Job, Worker
 from harness.engine.judging import Judge
@@ -26,7 +26,8 @@ _WORKERS_AHEAD = 3  # a CUDA context takes about as long to make as a small cand
 def run(
     candidates: Sequence[Candidate], settings: Settings, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> None:
-    with Session(settings) as session:
+    expect_triton = any("triton" in job.source for job in _unfinished(candidates, folder))
+    with Session(settings, expect_triton) as session:
         environment = session.environment()
         folder.write_environment(environment)
         rows = sum(len(candidate.problem.cases) for candidate in candidates)
@@ -76,6 +77,10 @@ class _Pipeline:
         _ = self._session.builder  # made once, before the threads need it
         if self._session.gpu:
             self._judges["cuda"].start()
+            for job in islice(jobs, 1):  # someone may be waiting for just this one
+                self._building.append(self._pool.submit(self._build, job))
+                assign_triton_folder(job, self._session)
+                self._workers[id(job)] = Worker(self._session, job, "cuda")
         while True:
             in_flight = len(self._building) + sum(map(len, self._waiting.values()))
             self._building += [
@@ -113,6 +118,8 @@ class _Pipeline:
         for future in [future for future in self._building if future.done()]:
             self._building.remove(future)
             job = future.result()
+            if job.device != "cuda" and id(job) in self._workers:
+                self._workers.pop(id(job)).close()
             if job.needs_judge:
                 self._waiting[job.device].append(job)
             else:

@@ -28,8 +28,11 @@ _DEFAULT_CAPABILITY = (9, 0)  # what a machine with no GPU compiles for
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    """Without `expect_triton`, the second that warms Triton's compiler is saved; Triton still works."""
+
+    def __init__(self, settings: Settings, expect_triton: bool = True) -> None:
         self.settings = settings
+        self._expect_triton = expect_triton
         self.jobs = settings.jobs or len(os.sched_getaffinity(0))
         self._exits = contextlib.ExitStack()
 
@@ -179,6 +182,7 @@ class Session:
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU before a fork spoils it after
             "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder
             "TRITON_CACHE_DIR": str(driver_cache),
+            "KERNELGAUGE_WARM_TRITON": "1" if self._expect_triton else "",
         }
 
 

@@ -22,7 +22,8 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 def warm_up() -> Message:
     """Runs once, before any fork. Nothing here may create a CUDA context."""
     on_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES")) and torch.version.cuda is not None
-    return {"torch": describe_torch(), "triton": triton_support.warm_up(on_gpu)}
+    triton = triton_support.warm_up(on_gpu, bool(os.environ.get("KERNELGAUGE_WARM_TRITON")))
+    return {"torch": describe_torch(), "triton": triton}
 
 
 def serve(fd: int) -> None:

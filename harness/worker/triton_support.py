@@ -29,8 +29,8 @@ class InterpreterLimit(NotImplementedError):
     """The kernel may well be right, but only a GPU can tell."""
 
 
-def warm_up(gpu: bool) -> str | None:
-    """Triton's version. With `gpu`, also does what each process would on its first launch.
+def warm_up(gpu: bool, compiler: bool = True) -> str | None:
+    """Triton's version. With `gpu` it is imported; with `compiler` too, its first launch is paid for.
 
     Nothing here may initialise CUDA, or no forked child could use it.
     """
@@ -43,7 +43,7 @@ def warm_up(gpu: bool) -> str | None:
         import triton
     except ImportError:
         return None
-    for step in (_warm_compiler, _warm_driver):
+    for step in (_warm_compiler, _warm_driver) if compiler else ():
         # Each only saves time. What fails here fails again in a worker, where it has a log.
         with contextlib.suppress(Exception):
             step()
