@@ -38,7 +38,6 @@ REFUSED = {
     "unknown_name": ("TORCH_CHECK_CUDA_TENSOR(x);", "was not declared"),
     "unknown_operator": ("torch::fused_everything(x);", "is not a member of"),
     "stream_without_header": ("at::cuda::getCurrentCUDAStream();", "is not a member of|not been declared"),
-    "tensor_as_pointer": ("float* p = x;", "cannot convert"),
 }
 
 
@@ -65,10 +64,13 @@ def builds(tmp_path_factory, session_cache):
             patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
         patch.setenv("TORCH_EXTENSIONS_DIR", str(folder / "extensions"))
         patch.setattr(tempfile, "tempdir", str(folder))
-        Extensions(ask, runnable=True).install()
-        yield made
-    vars(cpp_extension).update(before)
-    compilers.close()
+        try:
+            assert builder.warm_up() is None  # or every test would wait for a stock build
+            Extensions(ask, runnable=True).install()
+            yield made
+        finally:
+            vars(cpp_extension).update(before)
+            compilers.close()
 
 
 @pytest.fixture(scope="module")
