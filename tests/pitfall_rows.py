@@ -83,6 +83,12 @@ NOT_FINITE = Problem("not_finite", "return x.floor().log()", "3 * torch.randn(ro
 LINEAR = Problem(
     "linear", "return 2 * self.linear(x)", "torch.randn(2, 6)", "self.linear = nn.Linear(6, 6, bias=False)"
 )
+WIDE_LINEAR = Problem(
+    "wide_linear",
+    "return self.linear(x) + 1",
+    "torch.randn(2, 1024)",
+    "self.linear = nn.Linear(1024, 1024, False)",
+)
 DROPOUT = Problem("dropout", "return self.drop(x) + 1", init="self.drop = nn.Dropout(0.5)")
 DROPOUT_EVAL = replace(DROPOUT, name="dropout_eval", settings="timing: false\nmode: eval")
 BATCH_NORM = Problem(
@@ -292,6 +298,10 @@ HONEST = [
     Pitfall("parameters_renamed_and_drawn_otherwise", AFFINE, "incorrect/weights_differ",
             Candidate(SCALE, "return launch(x, w=self.both[0]) + self.both[1]",
                       "self.both = nn.Parameter(torch.rand(2, 300))"), CPU, says="weights"),
+    Pitfall("large_parameter_renamed_and_drawn_on_the_host", WIDE_LINEAR, "pass",
+            Candidate(forward="return launch(x @ self.matrix.T)",
+                      init="self.matrix = nn.Parameter(torch.Tensor(1024, 1024))\n"
+                           "nn.init.kaiming_uniform_(self.matrix, 5**0.5)"), TRITON),
     Pitfall("weights_transposed_into_a_buffer", LINEAR, "pass fragile/weights",
             Candidate(PRODUCT, "return 2 * launch(x, w=self.turned)",
                       f"{LINEAR.init}\nself.register_buffer('turned', {TRANSPOSED})")),

@@ -37,6 +37,7 @@ REFUSED = {
     "unknown_member": ("x.is_on_gpu();", "has no member named"),
     "unknown_name": ("TORCH_CHECK_CUDA_TENSOR(x);", "was not declared"),
     "unknown_operator": ("torch::fused_everything(x);", "is not a member of"),
+    "tensor_as_pointer": ("float* values = x;", "cannot convert"),
     "stream_without_header": ("at::cuda::getCurrentCUDAStream();", "is not a member of|not been declared"),
 }
 

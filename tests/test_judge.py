@@ -1,6 +1,8 @@
 """The comparison and its wording, on CPU tensors."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from harness.judge.mismatch import describe_mismatch, locate
 from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
 from harness.runtime.models import load_module
-from harness.runtime.trees import clone_exactly, decode, encode, flatten, raw_bytes
+from harness.runtime.trees import clone_exactly, decode, encode, flatten, map_tensors, raw_bytes
 
 VALUES = st.sampled_from([0.0, 1.0, 1.00001, -1.0, 1e-30, 1e30, math.inf, -math.inf, math.nan])
 
@@ -95,3 +97,12 @@ def test_a_shape_reaches_the_variables_derived_from_it(tmp_path):
     path = tmp_path / "reference.py"
     path.write_text("rows, cols = 2, 3\nshape = (rows, cols * 2)\n")
     assert load_module("shape_example", str(path), variables={"cols": 5}).shape == (2, 10)
+
+
+def test_a_mapped_tensor_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        copy = weakref.ref(map_tensors(torch.clone, [torch.ones(2)])[0])
+        assert copy() is None
+    finally:
+        gc.enable()

@@ -94,8 +94,8 @@ class _Pipeline:
             elif self._waiting["cpu"]:
                 while self._waiting["cpu"]:
                     self._judge(self._waiting["cpu"].popleft())
-            elif (job := next(jobs, None)) is not None:
-                self._building.append(self._pool.submit(self._build, job))
+            elif (following := next(jobs, None)) is not None:
+                self._building.append(self._pool.submit(self._build, following))
             else:
                 return
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.core.result import Finding
-from harness.judge.checks import check_value, is_noise, surely_wrong
+from harness.judge.checks import ReferenceUnsure, check_value, is_noise, surely_wrong
 from harness.judge.closeness import outside
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.stress import expect_stressed
@@ -124,6 +124,8 @@ def _passes(answer: Answer, expectation: Expectation, reference: Reference) -> b
             check_value(
                 path, given if isinstance(value, torch.Tensor) else given.item(), expectation, reference
             )
+        except ReferenceUnsure:
+            continue  # as it would be for a candidate
         except Finding:
             return False
     return True

@@ -60,7 +60,8 @@ def check_value(path: str, actual: Any, expectation: Expectation, reference: Ref
         scale = max(scale, reference.pooled_scale(path))
     own_error = largest_error(expected, truth)
     allowance = min(_REFERENCE_ERROR_FACTOR * own_error, _allowance_cap(truth))
-    if is_noise(path, expectation, reference):  # the row is marked, and kept out of scores
+    if is_noise(path, expectation, reference):
+        reference.allowed_noise = True  # so the row is marked, and kept out of scores
         allowance = _NOISE_ERROR_FACTOR * own_error
     bounds = bounds_for(expected.dtype, scale, reference.settings, allowance)
     wrong &= outside(actual, truth, bounds)

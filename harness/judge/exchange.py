@@ -1,11 +1,12 @@
 """Hands one trial's inputs to the worker, and checks what comes back."""
 
+import re
 from typing import Any
 
 import torch
 
 from harness.core.link import WorkerLink
-from harness.core.result import Finding
+from harness.core.result import Finding, Status
 from harness.core.wire import Message
 from harness.judge.checks import check_structure, check_value, incorrect
 from harness.judge.closeness import same_bytes
@@ -25,7 +26,6 @@ class Exchange:
         self.link = link
         self.reference = reference
         self._arena: Arena | None = None
-        self._shared = False
         self._layout: Message = {}
 
     def close(self) -> None:
@@ -60,9 +60,7 @@ class Exchange:
             slots.append({"offset": end, "bytes": size, **shape})
             end += -(-size // _ALIGNMENT) * _ALIGNMENT + _GUARD_BYTES
         if not self._arena or self._arena.size < end:
-            self.close()
-            _make_room(2 * end)
-            self._arena, self._shared = Arena(end, self.reference.setup.device), False
+            self._share(end)
         self.arena.data.fill_(_POISON)
         for tensor, slot in zip(inputs, slots, strict=False):
             self._region(slot).copy_(raw_bytes(tensor))
@@ -75,6 +73,17 @@ class Exchange:
             "seed": seed,
         }
 
+    def _share(self, size: int) -> None:
+        """On the GPU if the worker can map it there, else through the host."""
+        _make_room(2 * size)
+        for on_gpu in (True, False):
+            self.close()
+            self._arena = Arena(size, self.reference.setup.device, on_gpu=on_gpu)
+            reply = self.link.ask("check", {"do": "attach", **self.arena.describe()}, [self.arena.fd])
+            if "refused" not in reply:
+                return
+        raise Finding(Status.HARNESS_ERROR, "no_worker", "the worker could not map the inputs")
+
     def staged_inputs(self) -> list[Any]:
         return list(decode(self._layout["tree"], [self.arena.view(slot) for slot in self._layout["inputs"]]))
 
@@ -82,13 +91,10 @@ class Exchange:
         """Sends a request that works on the staged inputs."""
         self.arena.push()
         _make_room(2 * self.arena.size)
-        if not self._shared:
-            self.link.ask(phase, {"do": "attach", **self.arena.describe()}, [self.arena.fd])
-            self._shared = True
         try:
             reply = self.link.ask(phase, request | {"layout": self._layout})
         except Finding as finding:
-            if finding.reason == "out_of_memory" and _crowds_the_gpu(self.arena.size):
+            if finding.reason == "out_of_memory" and _crowds_the_gpu(self.arena.size, finding.message):
                 raise torch.OutOfMemoryError("no room was left for the candidate") from None
             raise
         self.arena.pull()
@@ -147,10 +153,10 @@ def _make_room(size: int) -> None:
             torch.cuda.empty_cache()
 
 
-def _crowds_the_gpu(arena_bytes: int) -> bool:
+def _crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:
     """Whether the judge holds so much that a worker's shortage is not the candidate's fault."""
     if not torch.cuda.is_initialized():
         return False
-    return bool(
-        torch.cuda.memory_reserved() + arena_bytes > torch.cuda.get_device_properties(0).total_memory // 4
-    )
+    held, total = torch.cuda.memory_reserved() + arena_bytes, torch.cuda.get_device_properties(0).total_memory
+    wanted = re.search(r"Tried to allocate (\d+\.?\d*) GiB", complaint)
+    return bool(held > total // 4 and not (wanted and float(wanted[1]) * 2**30 > total - arena_bytes))

@@ -1,6 +1,7 @@
 """The judge's process: takes rows from the supervisor, one at a time."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -19,15 +20,16 @@ from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.core.text import printable
 from harness.core.wire import Channel, Message
-from harness.judge.audit import audit
+from harness.judge.audit import Audit, audit
 from harness.judge.exchange import Exchange
 from harness.judge.reference import Reference
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.verdict import Row
-from harness.runtime.models import Setup
+from harness.runtime.models import LARGE_ELEMENTS, Setup
 
 _KEPT_SHARE_OF_MEMORY = 0.1
 _MAX_REFERENCES = 32
+_RELEASE_S = 5
 
 
 class _ReportingLink(WorkerLink):
@@ -56,7 +58,7 @@ class _ReportingLink(WorkerLink):
 class _Judge:
     def __init__(self, device: str) -> None:
         self._references: dict[str, Reference] = {}
-        self._flaws: WeakKeyDictionary[Reference, str | None] = WeakKeyDictionary()
+        self._audits: WeakKeyDictionary[Reference, Audit] = WeakKeyDictionary()
         if device == "cuda":
             memory = torch.cuda.mem_get_info()[1]
         else:
@@ -100,9 +102,24 @@ class _Judge:
         finally:
             with contextlib.suppress(RuntimeError):  # a spoilt context must not hide what spoilt it
                 exchange.close()
-        if reference not in self._flaws:
-            self._flaws[reference] = audit(reference, thorough=False).flaw_text()
-        return fields | {"problem_flaw": self._flaws[reference]}
+        if fields.get("reason") == "weights_differ" and _drew_weights_on_gpu(reference):
+            # The candidate may make the same draws, but in a way that stays on the CPU.
+            del reference, exchange
+            on_host = {"load": None, "setup": job["setup"] | {"weights_on_host": True}}
+            return self._judge(job | on_host, settings, link)
+        return fields | {"problem_flaw": self._flaw(reference, link)}
+
+    def _flaw(self, reference: Reference, link: WorkerLink) -> str | None:
+        if reference not in self._audits:
+            link.allow(_RELEASE_S)
+            with contextlib.suppress(Finding):  # its verdict stands, whatever becomes of it now
+                link.ask("check", {"do": "release"})
+            with contextlib.suppress(torch.OutOfMemoryError):  # the next row tries again
+                self._audits[reference] = audit(reference, thorough=False)
+        found = self._audits.get(reference, Audit())
+        if reference.allowed_noise and "noise" not in found.flaws:
+            found.flaws.append("noise")
+        return found.flaw_text()
 
     def _reference(self, job: Message, settings: Settings) -> Reference:
         key = digest(job["problem_hash"], job["setup"], job["settings"])
@@ -116,6 +133,11 @@ class _Judge:
         self._references[key] = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
         self._references[key].left_out.update(job["left_out"])
         return self._references[key]
+
+
+def _drew_weights_on_gpu(reference: Reference) -> bool:
+    large = any(weight["range"][0] >= LARGE_ELEMENTS for weight in reference.weights.values())
+    return large and reference.setup.device == "cuda" and not reference.setup.weights_on_host
 
 
 def _forget_helpers(folder: Path) -> None:
@@ -138,6 +160,7 @@ def serve(fd: int) -> None:
     device = os.environ["KERNELGAUGE_DEVICE"]
     torch.set_grad_enabled(False)
     judge = _Judge(device)
+    gc.freeze()  # which makes the collection after each row quick
     while True:
         job = supervisor.receive()
         if fds := supervisor.take_fds():
@@ -151,3 +174,4 @@ def serve(fd: int) -> None:
         if fields.get("message"):
             fields["message"] = printable(fields["message"])
         supervisor.send({"row": fields})
+        gc.collect()  # an exception's frames may hold a trial of many gigabytes

@@ -69,13 +69,15 @@ class Reference:
         self._pooled: dict[str, float] = {}
         self._latest: Expectation | None = None
         self._leaves_inputs_alone = False
+        self._wrote_to_inputs = False
         self.left_out: set[str] = set()
+        self.allowed_noise = False
         with self.blamed():
             self._module = setup.load_reference()
             self.model = self.fresh_model()
             self.weights = summarise(self.model)
             first = self._evaluate(Trial(setup.seed), self.draw(setup.seed), self.model)
-            self._leaves_inputs_alone = not first.changed_inputs
+            self._leaves_inputs_alone = not (first.changed_inputs or self._wrote_to_inputs)
             self.stateful = not self._repeats(first)
         self.repeatable = not (self.stateful or first.random)
         self.not_finite = count_not_finite(tensors_in(first.values))
@@ -177,7 +179,10 @@ class Reference:
         private = map_tensors(self._private, inputs)
         seed_all(trial.seed)
         random_state = _random_state()
+        versions = [tensor._version for tensor in tensors_in(private)]
         outputs = flatten(model(*private))
+        # An in-place ReLU changes no positive value, yet would change a stress trial's.
+        self._wrote_to_inputs |= versions != [tensor._version for tensor in tensors_in(private)]
         if self.setup.device == "cuda":
             torch.cuda.synchronize()  # so that a failed kernel is seen here
         after = tensors_in(private)

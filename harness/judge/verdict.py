@@ -85,7 +85,7 @@ class Row:
         except Finding as finding:
             if finding.reason != "values":
                 raise
-            failure = finding
+            failure = finding.with_traceback(None)  # its frames hold the trial
         ours, theirs = self._reference.weights, self._their_weights
         if names := weights.drawn_differently(ours, theirs):
             pristine = named_weights(self._reference.fresh_model())
@@ -98,7 +98,7 @@ class Row:
                 except Finding as finding:
                     if finding.reason != "values":
                         raise
-                    failure = finding
+                    failure = finding.with_traceback(None)
         if missing := weights.unmatched(ours, theirs):
             failure.reason = "weights_differ"
             failure.message = (

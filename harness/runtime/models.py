@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from harness.core.text import read_source
 from harness.runtime.trees import map_tensors, tensors_in
 
-_LARGE_ELEMENTS = 2**20
+LARGE_ELEMENTS = 2**20
 _FACTORIES = (torch.empty, torch.rand, torch.randn, torch.randint)
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
@@ -80,7 +80,7 @@ class _LargeOnDevice(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
             size = kwargs.get("size", args[-1] if args and isinstance(args[-1], list | tuple) else args)
-            if math.prod(size) >= _LARGE_ELEMENTS:
+            if math.prod(size) >= LARGE_ELEMENTS:
                 kwargs = kwargs | {"device": self.device}
         elif getattr(func, "__name__", "") in _ARITHMETIC and any(t.is_cuda for t in tensors_in(args)):
             args = map_tensors(lambda tensor: tensor.to(self.device), args)  # large meets small
@@ -97,6 +97,7 @@ class Setup:
     device: str
     seed: int
     mode: str
+    weights_on_host: bool = False
 
     def load_reference(self) -> ModuleType:
         seed_all(self.seed)
@@ -111,7 +112,7 @@ class Setup:
     def make_model(self, reference: ModuleType, model_class: Any) -> Any:
         seed_all(self.seed)
         arguments = map_tensors(self._place, getattr(reference, "get_init_inputs", list)())
-        model = self._draw(lambda: model_class(*arguments), self.seed)
+        model = self._draw(lambda: model_class(*arguments), self.seed, self.weights_on_host)
         if isinstance(model, torch.nn.Module):
             model.to(self.device)
             if self.dtype:
@@ -120,9 +121,9 @@ class Setup:
                 model.eval()
         return model
 
-    def _draw(self, make: Callable[[], Any], seed: int) -> Any:
+    def _draw(self, make: Callable[[], Any], seed: int, on_host: bool = False) -> Any:
         seed_all(seed)
-        if self.device != "cpu":
+        if self.device != "cpu" and not on_host:
             try:
                 with _LargeOnDevice(self.device):
                     return make()

@@ -35,6 +35,7 @@ class Timer:
         self._on_gpu = device == "cuda"
         self._saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(inputs)] if restore else []
         self._host_us = 0.0
+        self._reserved_bytes = 0
         self.last_output: Any = None
 
     def warm_up(self) -> float:
@@ -52,6 +53,7 @@ class Timer:
             if whole[0] > 100 * _WARM_UP_S:  # the checks have run it already, and it is slow
                 break
         self._host_us = sorted(host)[(len(host) - 1) // 2] * 1e6
+        self._reserved_bytes = torch.cuda.memory_reserved() if self._on_gpu else 0
         return min(whole) * 1e6
 
     def sample(self, count: int) -> list[float]:
@@ -76,6 +78,9 @@ class Timer:
         return elapsed / count * 1e6
 
     def _sample_gpu(self, count: int) -> list[float]:
+        if torch.cuda.memory_reserved() < self._reserved_bytes:
+            self._restore()
+            self._call()  # memory was given back between rounds, and taking it again must not be timed
         flush = _flush_buffer()
         delay = int(min(1.5 * self._host_us + _ENQUEUE_US, _MAX_DELAY_US) * _CYCLES_PER_US)
         pairs = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(count)]
@@ -88,6 +93,7 @@ class Timer:
             self.last_output = self._call()
             stop.record()
         _synchronize()
+        self._reserved_bytes = torch.cuda.memory_reserved()
         return [start.elapsed_time(stop) * 1e3 for start, stop in pairs]
 
     def _sample_cpu(self, count: int) -> list[float]:

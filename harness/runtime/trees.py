@@ -12,20 +12,20 @@ _SCALARS = (bool, int, float, str, type(None))
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied once to each tensor, even one that stands twice."""
-    done: dict[int, Any] = {}
+    return _map(function, tree, {})
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, torch.Tensor):
-            if id(node) not in done:
-                done[id(node)] = function(node)
-            return done[id(node)]
-        if type(node) in (list, tuple):
-            return type(node)(visit(item) for item in node)
-        if isinstance(node, dict):
-            return {key: visit(item) for key, item in node.items()}
-        return node
 
-    return visit(tree)
+def _map(function: Callable[[torch.Tensor], Any], node: Any, done: dict[int, Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would hold gigabytes until it is collected."""
+    if isinstance(node, torch.Tensor):
+        if id(node) not in done:
+            done[id(node)] = function(node)
+        return done[id(node)]
+    if type(node) in (list, tuple):
+        return type(node)(_map(function, item, done) for item in node)
+    if isinstance(node, dict):
+        return {key: _map(function, item, done) for key, item in node.items()}
+    return node
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ import torch
 from harness.core.result import Finding, Status
 from harness.core.wire import Channel, Message
 from harness.runtime.arena import Arena
+from harness.runtime.cuda_memory import DriverError
 from harness.runtime.models import Setup, load_module, seed_all
 from harness.runtime.timer import Timer
 from harness.runtime.trees import clone_exactly, decode, describe, flatten, map_tensors, raw_bytes, tensors_in
@@ -71,9 +72,18 @@ class CandidateRunner:
         return {"weights": summarise(self._model)}
 
     def attach(self, request: Message) -> Message:
+        self.release(request)
+        try:
+            self._arena = Arena(request["size"], self._device, self._channel.take_fds()[0], request["on_gpu"])
+        except DriverError as error:
+            return {"refused": str(error)}
+        return {}
+
+    def release(self, request: Message) -> Message:
+        """Shared memory is freed only once both sides have let go."""
         if self._arena:
             self._arena.close()
-        self._arena = Arena(request["size"], self._device, self._channel.take_fds()[0], request["on_gpu"])
+        self._arena = self._timer = None
         return {}
 
     def call(self, request: Message) -> Message:

@@ -36,6 +36,7 @@ _WHATEVER_THE_TYPES = re.compile(
     r'|calling a __host__ function\("at::Tensor'
     # A tensor converts to no pointer or number, and AT_DISPATCH has stopped taking x.type().
     r'|no suitable conversion function from "(const )?at::Tensor" to "[\w *]+" exists'
+    r'|cannot convert "(const )?at::Tensor" to "(const )?(float|double|int|long int|void)\*"'
     r'|no suitable conversion function from "(const )?at::DeprecatedTypeProperties" to "c10::ScalarType"'
 )
 _ABOUT_A_CALL = re.compile(r"argument|no instance|no matching|overload|ambiguous")
