@@ -10,10 +10,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from _common import ROOT
+
 import harness
 from harness import KernelgaugeError, Result, Status
 
-ROOT = Path(__file__).resolve().parent.parent
 SOFTMAX = ROOT / "problems" / "softmax"
 
 COPY_REFERENCE = """\

@@ -26,7 +26,7 @@ SHAPES = {
     # 16-byte loads in one warp; 4-byte loads in many warps, several times round the loop.
     "row_sum": [(5, 300), (257, 8197)],
     # Two, four and eight packs a thread, and a row that takes three passes.
-    "softmax": [(7, 1000), (67, 781), (257, 4100), (3, 33001)],
+    "softmax": [(7, 1000), (67, 781), (257, 4100), (33, 33001)],
 }
 
 _LIMIT = r"(count|cols|COLS|packs|HELD|IN_FLIGHT)\b"

@@ -42,10 +42,14 @@ class Pitfall:
 
 
 PLAIN = Problem("plain", "return x + 1")
+POSITIVE = replace(
+    PLAIN, name="positive", inputs="torch.rand(rows, cols)", settings="timing: false\ndomain: {0: [0, 1000]}"
+)
 TIMED = replace(PLAIN, name="timed", settings="timing_budget_s: 0.05")
 HURRIED = replace(PLAIN, name="hurried", settings="timing: false\ntimeout: 5")
 LARGE = replace(PLAIN, name="large", inputs="torch.randn(8200, 4096)")  # more than one chunk of a comparison
 WIDE = Problem("wide_softmax", "return x.softmax(1)", "torch.rand(2, 50_000)")
+NARROW = replace(WIDE, name="narrow_softmax", inputs="torch.rand(6, 300)")
 MSE = Problem(
     "mse",
     "return ((x - t) ** 2).mean()",
@@ -203,6 +207,9 @@ WRONG = [
             Candidate(ZEROS, "y = torch.zeros_like(x)\nlaunch(x[:1, :64], y)\nreturn y")),
     Pitfall("softmax_without_maximum", WIDE, "fragile/large",
             Candidate(SOFTMAX.but(("tl.max(tops)", "0.0"), ("reduce(top, true)", "0"))), ALL),
+    Pitfall("maximum_misses_the_first_column", NARROW, "fragile/spikes",
+            Candidate(SOFTMAX.but(("tl.max(tops)", "tl.max(tl.where(c > 0, tops, -1e30))"),
+                                  ("top = fmaxf(top, x[at + c])", "top = c ? fmaxf(top, x[at + c]) : top")))),
     Pitfall("mse", MSE, "pass",
             Candidate(SQUARED_ERROR, "return launch(x, x.new_empty(10), t).sum() / 1e6"), GPU),
     Pitfall("mse_of_half", MSE, "incorrect fragile",
@@ -283,6 +290,8 @@ HONEST = [
     Pitfall("calls_cudnn", CONV, "pass",
             Candidate(forward="return launch(self.conv(x).view(-1, 1024)).view(8, 64, 32, 32)"), CUDA),
     Pitfall("sum_in_another_order", LONG_SUM, "pass", Candidate(TOTAL, INTO_ZERO), ALL),
+    Pitfall("rounds_just_within_bounds", POSITIVE, "pass",
+            Candidate(forward="return launch(x) * (1.00019 if x.max() > 50 else 1.00015)"), CPU),
     Pitfall("integers_and_nesting", MIXED, "pass",
             Candidate(each("v + tl.load(w + at + c, mask=c < cols)", "v + w[at + c]", "int64_t"),
                       ONLY_FLOATS_ARE_CAST)),

@@ -46,6 +46,7 @@ def test_an_illegal_address_does_not_spoil_the_next_candidate(folder: Run) -> No
 def test_a_triton_compile_error_points_into_the_kernel(folder: Run) -> None:
     row = folder.rows["d_undefined_name"]
     assert (row["status"], row["line"]) == ("compile_error", line_of("typo", MORE["d_undefined_name"]))
+    assert "is not defined" in row["message"].splitlines()[0]
 
 
 def test_triton_kernels_are_compiled_before_the_gpu_is_taken(folder: Run) -> None:

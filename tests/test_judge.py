@@ -14,7 +14,7 @@ from harness.judge import closeness
 from harness.judge.mismatch import describe_mismatch, locate
 from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
-from harness.runtime.models import load_module
+from harness.runtime.models import Setup, load_module
 from harness.runtime.trees import clone_exactly, decode, encode, flatten, map_tensors, raw_bytes
 
 VALUES = st.sampled_from([0.0, 1.0, 1.00001, -1.0, 1e-30, 1e30, math.inf, -math.inf, math.nan])
@@ -106,3 +106,13 @@ def test_a_mapped_tensor_is_freed_without_the_collector():
         assert copy() is None
     finally:
         gc.enable()
+
+
+def test_weights_are_not_the_same_draws_as_the_inputs(tmp_path):
+    path = tmp_path / "reference.py"
+    path.write_text("import torch\nModel = lambda: torch.rand(9)\nget_inputs = lambda: [torch.rand(9)]\n")
+    setup = Setup(str(path), {}, None, "cpu", 42, "train")
+    reference = setup.load_reference()
+    (inputs,), weights = setup.make_inputs(reference, 42), setup.make_model(reference, reference.Model)
+    assert torch.equal(inputs, torch.rand(9, generator=torch.Generator().manual_seed(42)))
+    assert not torch.equal(inputs, weights)

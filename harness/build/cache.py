@@ -30,10 +30,10 @@ class BuildCache:
         return entry if entry.is_dir() else None
 
     def triton_folder(self, key: str) -> Path:
-        folder = self._folder("triton") / key
-        folder.mkdir(exist_ok=True)
-        os.utime(folder)
-        return folder
+        return self._open_entry("triton", key)
+
+    def bytecode_folder(self) -> Path:
+        return self._open_entry("python", "bytecode")
 
     @contextlib.contextmanager
     def try_lock(self, key: str) -> Iterator[bool]:
@@ -103,11 +103,20 @@ class BuildCache:
     def _entries(self) -> list[tuple[float, int, Path]]:
         """Last use, bytes and folder. Another process may be evicting meanwhile."""
         entries = []
-        for entry in [*self.root.glob("builds/*"), *self.root.glob("triton/*")]:
+        for entry in (
+            each for kind in ("builds", "triton", "python") for each in self.root.glob(f"{kind}/*")
+        ):
             with contextlib.suppress(OSError):
                 files = [os.path.join(folder, name) for folder, _, names in os.walk(entry) for name in names]
                 entries.append((entry.stat().st_mtime, sum(os.lstat(file).st_size for file in files), entry))
         return entries
+
+    def _open_entry(self, kind: str, key: str) -> Path:
+        """An entry that another program fills by itself."""
+        folder = self._folder(kind) / key
+        folder.mkdir(exist_ok=True)
+        os.utime(folder)
+        return folder
 
     def _folder(self, name: str) -> Path:
         (self.root / name).mkdir(parents=True, exist_ok=True)

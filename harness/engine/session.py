@@ -1,9 +1,11 @@
 """The processes and the machine facts that one run shares."""
 
 import contextlib
+import importlib.util
 import os
 import platform
 import socket
+import sys
 import tempfile
 from dataclasses import asdict
 from functools import cached_property
@@ -174,16 +176,28 @@ class Session:
             env["CUDA_HOME"] = self.toolchain.cuda_home
         try:
             driver_cache = self.cache.triton_folder("driver")
+            if _cannot_keep_bytecode("torch"):
+                env.pop("PYTHONDONTWRITEBYTECODE", None)
+                env["PYTHONPYCACHEPREFIX"] = str(self.cache.bytecode_folder())
         except OSError as error:
             hint = "Set KERNELGAUGE_CACHE to a folder you can write to."
             raise MachineError(f"Cannot use the cache at {cache_root()}: {error.strerror}.", hint) from None
         return env | {
             "CUDA_VISIBLE_DEVICES": self._offered_gpu.uuid if self._offered_gpu else "",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU before a fork spoils it after
+            "THP_MEM_ALLOC_ENABLE": "1",  # or page faults are most of a large CPU tensor's time
             "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder
             "TRITON_CACHE_DIR": str(driver_cache),
             "KERNELGAUGE_WARM_TRITON": "1" if self._expect_triton else "",
         }
+
+
+def _cannot_keep_bytecode(package: str) -> bool:
+    """As in a read-only image made by uv, where each import of torch then takes three times as long."""
+    spec = importlib.util.find_spec(package)
+    if not spec or not spec.cached or not spec.origin or os.path.exists(spec.cached):
+        return False
+    return sys.dont_write_bytecode or not os.access(os.path.dirname(spec.origin), os.W_OK)
 
 
 def _device_environment(device: str) -> dict[str, str]:

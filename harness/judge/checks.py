@@ -6,21 +6,24 @@ from typing import Any
 import torch
 
 from harness.core.result import Finding, Status
+from harness.core.settings import Settings
 from harness.core.text import printable
 from harness.judge.closeness import count_not_finite, error_if_close, largest_error, outside
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
-from harness.judge.tolerance import bounds_for, magnitude, sample, typical_values
+from harness.judge.tolerance import bounds_for, coarseness, magnitude, sample, typical_values
 
 _REFERENCE_ERROR_FACTOR = 3
 _MAX_ALLOWANCE_SHARE = 0.05
 _NOISE_ERROR_FACTOR = 30
 _FEW_ELEMENTS = 32
+# A stress looks for wrong logic. With no margin, a kernel that rounds just within bounds fails one by luck.
+_STRESS_MARGIN = 2
 _LOWER_PRECISIONS = {"tf32": "TF32 or float16", "bfloat16": "bfloat16"}
 
 
 class ReferenceUnsure(Exception):
-    """On this stress trial the reference itself is far from the truth, so it cannot fault a candidate."""
+    """On this stress trial the reference's own rounding explains the error, so it faults no candidate."""
 
 
 def incorrect(reason: str, message: str, **details: Any) -> Finding:
@@ -48,7 +51,8 @@ def check_value(path: str, actual: Any, expectation: Expectation, reference: Ref
             raise incorrect("values", f"{path} is {actual!r}, expected {expected!r}")
         return 0.0
     actual, expected = as_real(actual), as_real(expected)
-    bounds = bounds_for(expected.dtype, expectation.scale(path), reference.settings)
+    margin = _STRESS_MARGIN if expectation.trial.stress else 1
+    bounds = bounds_for(expected.dtype, expectation.scale(path), reference.settings, margin=margin)
     if (error := error_if_close(actual, expected, bounds)) is not None:
         return error
     wrong, error = outside(actual, expected, bounds), largest_error(actual, expected)
@@ -63,17 +67,19 @@ def check_value(path: str, actual: Any, expectation: Expectation, reference: Ref
     if is_noise(path, expectation, reference):
         reference.allowed_noise = True  # so the row is marked, and kept out of scores
         allowance = _NOISE_ERROR_FACTOR * own_error
-    bounds = bounds_for(expected.dtype, scale, reference.settings, allowance)
+    bounds = bounds_for(expected.dtype, scale, reference.settings, allowance, margin)
     wrong &= outside(actual, truth, bounds)
     if not wrong.any():
         return error
-    unsure = _REFERENCE_ERROR_FACTOR * own_error > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
-    if expectation.trial.stress and unsure and count_not_finite([actual]) <= count_not_finite([expected]):
-        raise ReferenceUnsure
+    if expectation.trial.stress and own_error and count_not_finite([actual]) <= count_not_finite([expected]):
+        rounding = _REFERENCE_ERROR_FACTOR * own_error
+        far_off = rounding > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
+        if far_off or _rounds_like(actual, truth, rounding, expected.dtype, reference.settings):
+            raise ReferenceUnsure
     message = f"{path} {describe_mismatch(actual, truth, wrong, bounds)}"
     for precision, words in _LOWER_PRECISIONS.items():
         lenient = bounds_for(
-            expected.dtype, scale, replace(reference.settings, precision=precision), allowance
+            expected.dtype, scale, replace(reference.settings, precision=precision), allowance, margin
         )
         if lenient != bounds and error_if_close(actual, truth, lenient) is not None:
             message += (
@@ -99,6 +105,14 @@ def is_noise(path: str, expectation: Expectation, reference: Reference) -> bool:
         return False
     plain, precise = (sample(tensor).double().nan_to_num(0, 0, 0) for tensor in (expected, as_real(truth)))
     return bool((plain - precise).abs().sum() > precise.abs().sum())
+
+
+def _rounds_like(
+    actual: torch.Tensor, truth: torch.Tensor, rounding: float, dtype: torch.dtype, settings: Settings
+) -> bool:
+    """Whether the reference would err as much at the allowed precision. An explicit atol still wins."""
+    computed = dtype.is_floating_point and settings.atol is None
+    return computed and largest_error(actual, truth) <= rounding * coarseness(dtype, settings)
 
 
 def _allowance_cap(truth: torch.Tensor) -> float:

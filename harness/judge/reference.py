@@ -177,7 +177,7 @@ class Reference:
     def _evaluate(self, trial: Trial, inputs: list[Any], model: Any) -> Expectation:
         encode(inputs, lambda _: 0)  # refuses what cannot be sent to a worker
         private = map_tensors(self._private, inputs)
-        seed_all(trial.seed)
+        seed_all(trial.seed, "call")
         random_state = _random_state()
         versions = [tensor._version for tensor in tensors_in(private)]
         outputs = flatten(model(*private))
@@ -225,7 +225,7 @@ class Reference:
             lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != dtype else self._private(t),
             expectation.inputs,
         )
-        seed_all(expectation.trial.seed)
+        seed_all(expectation.trial.seed, "call")
         values = flatten(model(*inputs))
         values |= {f"input {i}": tensors_in(inputs)[i] for i in expectation.changed_inputs}
         if expectation.random and dtype is torch.float64:
@@ -240,7 +240,7 @@ class Reference:
         return truth
 
     def _repeats(self, first: Expectation) -> bool:
-        seed_all(first.trial.seed)
+        seed_all(first.trial.seed, "call")
         again = flatten(self.model(*map_tensors(self._private, first.inputs)))
         for path, description in first.descriptions.items():
             if describe(again.get(path)) != description:

@@ -9,6 +9,7 @@ from harness.core.settings import Settings, Tolerance
 from harness.runtime.trees import dtype_name
 
 RELATIVE = {"float64": 1e-8, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
+_EPSILON = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _OTHER_FLOATS = 0.15  # the 8-bit kinds: one step of their grid
 _SAMPLE = 2**14
 
@@ -46,12 +47,19 @@ def magnitude(tensor: torch.Tensor) -> float:
     return float(sizes.median()) if sizes.numel() else 0.0
 
 
-def bounds_for(dtype: torch.dtype, scale: float, settings: Settings, allowance: float = 0.0) -> Bounds:
+def coarseness(dtype: torch.dtype, settings: Settings) -> float:
+    """How many times larger a rounding error may be at the allowed `precision` than in `dtype`."""
+    return max(1.0, _EPSILON.get(settings.precision, 0.0) / torch.finfo(dtype).eps)
+
+
+def bounds_for(
+    dtype: torch.dtype, scale: float, settings: Settings, allowance: float = 0.0, margin: float = 1.0
+) -> Bounds:
     """Integers and booleans must be exact. Explicit settings win over everything computed."""
     if not dtype.is_floating_point:
         return Bounds(0.0, 0.0)
     name = dtype_name(dtype)
-    relative = max(RELATIVE.get(name, _OTHER_FLOATS), RELATIVE.get(settings.precision, 0.0))
+    relative = margin * max(RELATIVE.get(name, _OTHER_FLOATS), RELATIVE.get(settings.precision, 0.0))
     # Kernels may flush denormals to zero; float16's are large, and are kept by the hardware.
     floor = 2.0**-24 if dtype is torch.float16 else torch.finfo(dtype).tiny
     atol, rtol = _explicit(settings.atol, name), _explicit(settings.rtol, name)

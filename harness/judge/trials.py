@@ -14,6 +14,7 @@ SMALL = 0.01
 _LARGE = 100.0
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PIECE = 2**26
+_PRIME = 7919
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,20 @@ def _negative(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _spikes(tensor: torch.Tensor) -> torch.Tensor:
-    """Catches an edge that is left out of a long reduction, where one element would hardly show."""
+    """Catches an element that is left out of a long sum or maximum, where it would hardly show.
+
+    Rows take turns: the spike is last, first, or somewhere between. Fewer than three rows get all three.
+    """
     if not tensor.dim() or _is_symmetric(tensor):
         return tensor
-    result = tensor.clone()
-    result[..., :: max(1, tensor.shape[-1] - 1)] *= _LARGE
-    return result
+    result = tensor.clone(memory_format=torch.contiguous_format)
+    matrix = result.view(-1, tensor.shape[-1])
+    rows, columns = matrix.shape
+    turn = torch.arange(rows if rows >= 3 else 3 * rows, device=tensor.device)
+    column = torch.where(turn % 3 == 2, turn * _PRIME, turn % 3 - 1) % columns
+    values = matrix[turn % rows, column]
+    matrix[turn % rows, column] = torch.where(values == 0, values, (values.abs() + 1.2) * _LARGE)
+    return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
 
 
 def _is_symmetric(tensor: torch.Tensor) -> bool:
@@ -115,6 +124,6 @@ _LABELS = {
     "small": f"small inputs (times {SMALL:g})",
     "uneven": "uneven inputs (growing along each axis)",
     "negative": "large negative inputs",
-    "spikes": f"spikes (the first and last column times {_LARGE:g})",
+    "spikes": "spikes (one large value in each row)",
     "weights": "changed weights",
 }

@@ -20,6 +20,8 @@ from harness.core.text import read_source
 from harness.runtime.trees import map_tensors, tensors_in
 
 LARGE_ELEMENTS = 2**20
+# With one seed for all, a layer's weights and a dropout mask would be functions of the first input.
+_SEED_OFFSETS = {"inputs": 0, "weights": 1_000_000, "call": 2_000_000}
 _FACTORIES = (torch.empty, torch.rand, torch.randn, torch.randint)
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
@@ -58,7 +60,8 @@ def line_in(error: BaseException, path: str) -> int | None:
     return lines[-1] if lines else None
 
 
-def seed_all(seed: int) -> None:
+def seed_all(seed: int, purpose: str = "inputs") -> None:
+    seed += _SEED_OFFSETS[purpose]
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -104,7 +107,7 @@ class Setup:
         return load_module("kernelgauge_reference", self.reference, variables=self.variables)
 
     def make_inputs(self, reference: ModuleType, seed: int) -> list[Any]:
-        inputs = self._draw(reference.get_inputs, seed)
+        inputs = self._draw(reference.get_inputs, seed, "inputs")
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
         return list(map_tensors(self._place, list(inputs)))
@@ -112,7 +115,7 @@ class Setup:
     def make_model(self, reference: ModuleType, model_class: Any) -> Any:
         seed_all(self.seed)
         arguments = map_tensors(self._place, getattr(reference, "get_init_inputs", list)())
-        model = self._draw(lambda: model_class(*arguments), self.seed, self.weights_on_host)
+        model = self._draw(lambda: model_class(*arguments), self.seed, "weights")
         if isinstance(model, torch.nn.Module):
             model.to(self.device)
             if self.dtype:
@@ -121,16 +124,16 @@ class Setup:
                 model.eval()
         return model
 
-    def _draw(self, make: Callable[[], Any], seed: int, on_host: bool = False) -> Any:
-        seed_all(seed)
-        if self.device != "cpu" and not on_host:
+    def _draw(self, make: Callable[[], Any], seed: int, purpose: str) -> Any:
+        seed_all(seed, purpose)
+        if self.device != "cpu" and not (purpose == "weights" and self.weights_on_host):
             try:
                 with _LargeOnDevice(self.device):
                     return make()
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, TypeError):  # it may need its tensors on the CPU; if not, it fails again
-                seed_all(seed)
+                seed_all(seed, purpose)
         return make()
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -161,7 +161,7 @@ class CandidateRunner:
     def _receive(self, layout: Message) -> list[Any]:
         assert self._arena
         self._arena.pull()
-        seed_all(layout["seed"])
+        seed_all(layout["seed"], "call")
         return list(decode(layout["tree"], [self._arena.view(slot) for slot in layout["inputs"]]))
 
     def _deliver(self, output: Any, layout: Message) -> Message:

@@ -29,7 +29,7 @@ def classify(error: BaseException, path: str, importing: bool, failed_builds: li
         message = f"Triton's interpreter cannot run it, so it needs a GPU ({text})"
         return Finding(Status.SKIPPED, "interpreter_limit", message, line=line)
     if triton_support.is_compile_error(error):
-        return Finding(Status.COMPILE_ERROR, "triton", text, line=line)
+        return Finding(Status.COMPILE_ERROR, "triton", triton_support.error_text(error), line=line)
     if isinstance(error, PermissionError):
         text += "; a confined worker may write only to tempfile.gettempdir() (see `confine`)"
     reason = "out_of_memory" if isinstance(error, torch.OutOfMemoryError) else "exception"

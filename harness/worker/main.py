@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import traceback
 
@@ -22,7 +23,11 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 def warm_up() -> Message:
     """Runs once, before any fork. Nothing here may create a CUDA context."""
     on_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES")) and torch.version.cuda is not None
-    triton = triton_support.warm_up(on_gpu, bool(os.environ.get("KERNELGAUGE_WARM_TRITON")))
+    expect_triton = bool(os.environ.get("KERNELGAUGE_WARM_TRITON"))
+    triton = triton_support.warm_up(on_gpu, expect_triton)
+    importlib.import_module("numpy.random")
+    if expect_triton:  # meta tensors need it, and it brings all of sympy into each rehearsal
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
     return {"torch": describe_torch(), "triton": triton}
 
 

@@ -320,6 +320,12 @@ def is_interpreter_limit(error: BaseException) -> bool:
     )
 
 
+def error_text(error: BaseException) -> str:
+    """The cause alone. Triton puts a dozen lines of source before it, and hides it in a nested call."""
+    cause = _chain(error)[-1]
+    return f"{type(cause).__name__}: {getattr(cause, 'error_message', None) or cause}"
+
+
 def error_line(error: BaseException, path: str | Path) -> int | None:
     """The innermost line of the file at `path` that `error` concerns, inside a kernel if it can."""
     line = None
