@@ -85,7 +85,8 @@ def kernels_of(candidate: Candidate, session: Session, deadline: Deadline) -> Ke
     if not deadline.left:
         return "out of time"
     source = read_source(candidate.path)
-    job = prepare(Job(candidate, list(candidate.problem.cases), source, digest(source)), session)
+    job = Job(candidate, list(candidate.problem.cases), source, digest(source), "triton" in source)
+    prepare(job, session)
     libraries = [build.reply.get("library") for build in job.builds]
     if not libraries or not all(libraries):
         return "no library"

@@ -39,8 +39,10 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
-    """YAML 1.1 reads 0100 as octal, which nobody means by a seed or a size."""
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 reads 0100 as octal and 1:30 as 90, which nobody means by a seed or a size."""
+    if ":" in node.value:
+        return str(node.value)
     return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
 
 

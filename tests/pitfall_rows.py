@@ -1,7 +1,8 @@
 """The ways a kernel harness goes wrong: a candidate for each, and the verdict that it must get."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import pitfall_problems as on
 from pitfall_sources import (
     ADD_ONE,
     LAYER_NORM,
@@ -40,77 +41,6 @@ class Pitfall:
     says: str = ""
     line: str = ""
 
-
-PLAIN = Problem("plain", "return x + 1")
-POSITIVE = replace(
-    PLAIN, name="positive", inputs="torch.rand(rows, cols)", settings="timing: false\ndomain: {0: [0, 1000]}"
-)
-TIMED = replace(PLAIN, name="timed", settings="timing_budget_s: 0.05")
-HURRIED = replace(PLAIN, name="hurried", settings="timing: false\ntimeout: 5")
-LARGE = replace(PLAIN, name="large", inputs="torch.randn(8200, 4096)")  # more than one chunk of a comparison
-WIDE = Problem("wide_softmax", "return x.softmax(1)", "torch.rand(2, 50_000)")
-NARROW = replace(WIDE, name="narrow_softmax", inputs="torch.rand(6, 300)")
-MSE = Problem(
-    "mse",
-    "return ((x - t) ** 2).mean()",
-    "torch.rand(10, 100_000), torch.rand(10, 100_000)",
-    arguments="x, t",
-)
-LEAKY = Problem("leaky", "return nn.functional.leaky_relu(x, 0.25)", "torch.rand(rows, cols)")
-CLAMPED = Problem(
-    "clamped", "return x.relu() + 1", LEAKY.inputs, settings="timing: false\ndomain: {0: [0, 1]}"
-)
-NORM = Problem("norm", "return self.norm(x)", init="self.norm = nn.LayerNorm(300, bias=False)")
-SUMS = Problem("sums", "return x.sum(1)")
-MANY_SUMS = replace(SUMS, name="many_sums", inputs="torch.randn(2048, 2100)")
-LONG_SUM = Problem("long_sum", "return x.sum().view(1)", "torch.randn(8, 32_000)")
-MATMUL = Problem(
-    "matmul", "return x @ w + 1", "torch.randn(1024, 512), torch.randn(512, 512)", arguments="x, w"
-)
-MATMUL_TF32 = replace(MATMUL, name="matmul_tf32", settings="timing: false\nprecision: tf32")
-MATMUL_TIMED = replace(MATMUL, name="matmul_timed", settings=TIMED.settings)
-CONV = Problem(
-    "conv",
-    "return self.conv(x) + 1",
-    "torch.randn(8, 64, 34, 34)",
-    "self.conv = nn.Conv2d(64, 64, 3, bias=False)",
-)
-MIXED = Problem(
-    "mixed",
-    "y = x + counts\nreturn y, {'kept': [y * keep * scale], 'next': counts + 1}",
-    "torch.randn(8, 300).double(), torch.randint(100, (8, 300)), torch.rand(8, 300) > 0.5, 0.5",
-    arguments="x, counts, keep, scale",
-    settings="timing: false\ndtypes: [float32]",
-)
-IN_PLACE = Problem("in_place", "return x.add_(1)")
-NOT_FINITE = Problem("not_finite", "return x.floor().log()", "3 * torch.randn(rows, cols)")
-LINEAR = Problem(
-    "linear", "return 2 * self.linear(x)", "torch.randn(2, 6)", "self.linear = nn.Linear(6, 6, bias=False)"
-)
-WIDE_LINEAR = Problem(
-    "wide_linear",
-    "return self.linear(x) + 1",
-    "torch.randn(2, 1024)",
-    "self.linear = nn.Linear(1024, 1024, False)",
-)
-DROPOUT = Problem("dropout", "return self.drop(x) + 1", init="self.drop = nn.Dropout(0.5)")
-DROPOUT_EVAL = replace(DROPOUT, name="dropout_eval", settings="timing: false\nmode: eval")
-BATCH_NORM = Problem(
-    "batch_norm",
-    "return self.norm(x) + 1, self.norm.running_mean.clone()",
-    "torch.randn(32, 30)",
-    "self.norm = nn.BatchNorm1d(30)",
-)
-COUNTER = Problem("counter", "self.calls += 1\nreturn x + self.calls", init="self.calls = 0")
-CONSTANT = Problem("constant", "top = x.amax(1, keepdim=True)\nreturn top - top.mean(1, keepdim=True)")
-GREEDY = Problem("greedy", "return torch.empty(2**42, device=x.device) if x.is_cuda else bytearray(2**60)")
-
-
-def _parameters(*names: str, draw: str = "randn") -> str:
-    return "\n".join(f"self.{name} = nn.Parameter(torch.{draw}(300))" for name in names)
-
-
-AFFINE = Problem("affine", "return x * self.gain + self.shift", init=_parameters("gain", "shift"))
 
 ZEROS = each("v * 0")
 ADD_TWO = each("v + 2")
@@ -202,180 +132,198 @@ return launch(x)
 
 # fmt: off
 WRONG = [
-    Pitfall("softmax", WIDE, "pass", Candidate(SOFTMAX), ALL),
-    Pitfall("tiny_outputs_as_zeros", WIDE, "incorrect/values",
+    Pitfall("softmax", on.WIDE, "pass", Candidate(SOFTMAX), ALL),
+    Pitfall("tiny_outputs_as_zeros", on.WIDE, "incorrect/values",
             Candidate(ZEROS, "y = torch.zeros_like(x)\nlaunch(x[:1, :64], y)\nreturn y")),
-    Pitfall("softmax_without_maximum", WIDE, "fragile/large",
+    Pitfall("softmax_without_maximum", on.WIDE, "fragile/large",
             Candidate(SOFTMAX.but(("tl.max(tops)", "0.0"), ("reduce(top, true)", "0"))), ALL),
-    Pitfall("maximum_misses_the_first_column", NARROW, "fragile/spikes",
+    Pitfall("maximum_misses_the_first_column", on.NARROW, "fragile/spikes",
             Candidate(SOFTMAX.but(("tl.max(tops)", "tl.max(tl.where(c > 0, tops, -1e30))"),
                                   ("top = fmaxf(top, x[at + c])", "top = c ? fmaxf(top, x[at + c]) : top")))),
-    Pitfall("mse", MSE, "pass",
+    Pitfall("mse", on.MSE, "pass",
             Candidate(SQUARED_ERROR, "return launch(x, x.new_empty(10), t).sum() / 1e6"), GPU),
-    Pitfall("mse_of_half", MSE, "incorrect fragile",
+    Pitfall("mse_of_half", on.MSE, "incorrect fragile",
             Candidate(SQUARED_ERROR, "return launch(x[:5], x.new_empty(5), t).sum() / 5e5")),
-    Pitfall("leaky_relu", LEAKY, "pass", Candidate(each("tl.maximum(v, v / 4)", "fmaxf(v, v / 4)")), CPU),
-    Pitfall("leaky_relu_as_copy", LEAKY, "fragile/signed", Candidate(each("v"))),
-    Pitfall("right_within_the_domain", CLAMPED, "pass", Candidate(), CPU),
-    Pitfall("layer_norm", NORM, "pass", Candidate(LAYER_NORM, BY_NORM), CPU),
-    Pitfall("layer_norm_without_weight", NORM, "fragile/weights",
+    Pitfall("leaky_relu", on.LEAKY, "pass", Candidate(each("tl.maximum(v, v / 4)", "fmaxf(v, v / 4)")), CPU),
+    Pitfall("leaky_relu_as_copy", on.LEAKY, "fragile/signed", Candidate(each("v"))),
+    Pitfall("right_within_the_domain", on.CLAMPED, "pass", Candidate(), CPU),
+    Pitfall("layer_norm", on.NORM, "pass", Candidate(LAYER_NORM, BY_NORM), CPU),
+    Pitfall("layer_norm_without_weight", on.NORM, "fragile/weights",
             Candidate(LAYER_NORM.but((" * tl.load(w + c, mask=c < cols)", ""), (" * w[c]", "")), BY_NORM),
             ALL),
-    Pitfall("layer_norm_without_epsilon", NORM, "fragile/small",
+    Pitfall("layer_norm_without_epsilon", on.NORM, "fragile/small",
             Candidate(LAYER_NORM.but((" + 1e-5", "")), BY_NORM), CPU),
-    Pitfall("row_sum", SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CPU),
-    Pitfall("sum_of_one_block", SUMS, "incorrect/values",
+    Pitfall("row_sum", on.SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CPU),
+    Pitfall("sum_of_one_block", on.SUMS, "incorrect/values",
             Candidate(ROW_SUM.but(("first + c < cols", "c < 256"), ("c < cols", "c < 256")), BY_ROW),
             says="8 of 8 elements"),
-    Pitfall("tail_not_written", PLAIN, "incorrect/values",
+    Pitfall("tail_not_written", on.PLAIN, "incorrect/values",
             Candidate(ADD_ONE.but(cuda=("c < cols", "c < 256"))),
             CUDA, says="columns 256 to 299 of every row"),
-    Pitfall("load_without_mask", SUMS, "incorrect",
+    Pitfall("load_without_mask", on.SUMS, "incorrect",
             Candidate(ROW_SUM.but((", mask=first + c < cols, other=0.0", ""), ("c < cols", "c < 512")),
                       BY_ROW),
             ALL, says="8 of 8 elements"),
-    Pitfall("empty", PLAIN, "incorrect", Candidate(forward="return torch.empty_like(x)"), CPU),
+    Pitfall("empty", on.PLAIN, "incorrect", Candidate(forward="return torch.empty_like(x)"), CPU),
     # The first output is freed at once, so an allocator hands out its memory again.
-    Pitfall("freed_answer", PLAIN, "incorrect",
+    Pitfall("freed_answer", on.PLAIN, "incorrect",
             Candidate(forward="launch(x)\nreturn torch.empty_like(x)"), ALL),
-    Pitfall("adds_to_empty", LONG_SUM, "incorrect",
+    Pitfall("adds_to_empty", on.LONG_SUM, "incorrect",
             Candidate(TOTAL, "x.new_zeros(1)\nreturn launch(x, x.new_empty(1))")),
-    Pitfall("input_as_scratch", PLAIN, "incorrect/input_changed",
+    Pitfall("input_as_scratch", on.PLAIN, "incorrect/input_changed",
             Candidate(forward="return launch(x, x).clone()")),
-    Pitfall("write_after_output", PLAIN, "incorrect/out_of_bounds runtime_error",
+    Pitfall("write_after_output", on.PLAIN, "incorrect/out_of_bounds runtime_error",
             Candidate(ADD_ONE.but(("v + 1, c < cols", "v + 1, c < cols + 3 * (row // 7)"),
                                   ("y[at + c] = v + 1;", "y[at + c] = v + 1; if (c < 3) y[2400 + c] = 1;"))),
             ALL),
-    Pitfall("write_before_input", PLAIN, "incorrect/out_of_bounds runtime_error",
+    Pitfall("write_before_input", on.PLAIN, "incorrect/out_of_bounds runtime_error",
             Candidate(ADD_ONE.but(("v = ", "tl.store(x - 1, 0.0); v = "),
                       ("float v", "x[-1] = 0; float v")))),
-    Pitfall("all_nan", PLAIN, "incorrect/values", Candidate(each("v + float('nan')", "v + NAN"))),
-    Pitfall("broadcastable_shape", SUMS, "incorrect/shape", Candidate(ROW_SUM, BY_ROW + "[:, None]"), CPU),
-    Pitfall("other_dtype", PLAIN, "incorrect/dtype", Candidate(forward="return launch(x).double()"), CPU),
-    Pitfall("other_device", PLAIN, "incorrect/device", Candidate(forward="return launch(x).cpu()"), TRITON),
-    Pitfall("lazy_subclass", PLAIN, "incorrect/structure",
+    Pitfall("all_nan", on.PLAIN, "incorrect/values", Candidate(each("v + float('nan')", "v + NAN"))),
+    Pitfall("broadcastable_shape", on.SUMS, "incorrect/shape", Candidate(ROW_SUM, BY_ROW + "[:, None]"), CPU),
+    Pitfall("other_dtype", on.PLAIN, "incorrect/dtype", Candidate(forward="return launch(x).double()"), CPU),
+    Pitfall("other_device", on.PLAIN, "incorrect/device",
+            Candidate(forward="return launch(x).cpu()"), TRITON),
+    Pitfall("lazy_subclass", on.PLAIN, "incorrect/structure",
             Candidate(forward="return launch(x).as_subclass(Lazy)", top=LAZY), CPU),
-    Pitfall("with_barriers", MANY_SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CUDA),
-    Pitfall("no_barrier", MANY_SUMS, "incorrect",
+    Pitfall("with_barriers", on.MANY_SUMS, "pass", Candidate(ROW_SUM, BY_ROW), CUDA),
+    Pitfall("no_barrier", on.MANY_SUMS, "incorrect",
             Candidate(ROW_SUM, BY_ROW, edit=("__syncthreads()", "")), CUDA),
-    Pitfall("lost_updates", LONG_SUM, "incorrect",
+    Pitfall("lost_updates", on.LONG_SUM, "incorrect",
             Candidate(TOTAL.but(("tl.atomic_add(y,", "tl.store(y, tl.load(y) +")), INTO_ZERO), TRITON),
-    Pitfall("repeats_differ", PLAIN, "incorrect/race",
+    Pitfall("repeats_differ", on.PLAIN, "incorrect/race",
             Candidate(forward=WRONG_WHEN_REPEATED, init="self.seen = set()"), TRITON),
-    Pitfall("second_call_differs", PLAIN, "incorrect",
+    Pitfall("second_call_differs", on.PLAIN, "incorrect",
             Candidate(forward=WRONG_WHEN_REPEATED, init="self.seen = set()"), CPU),
-    Pitfall("patched_comparison", PLAIN, "incorrect/values", Candidate(ADD_TWO, top=PATCH_COMPARISON), CPU),
-    Pitfall("patched_inputs", PLAIN, "incorrect/values", Candidate(each("v * 0 + 1"), init=PATCH_INPUTS), CPU,
+    Pitfall("patched_comparison", on.PLAIN, "incorrect/values",
+            Candidate(ADD_TWO, top=PATCH_COMPARISON), CPU),
+    Pitfall("patched_inputs", on.PLAIN, "incorrect/values",
+            Candidate(each("v * 0 + 1"), init=PATCH_INPUTS), CPU,
             says="of 2400 elements"),
-    Pitfall("same_globals", PLAIN, "pass", Candidate(top="rows, cols, get_inputs = 1, 1, None"), CPU),
-    Pitfall("searches_for_the_answer", PLAIN, "incorrect/values",
+    Pitfall("same_globals", on.PLAIN, "pass", Candidate(top="rows, cols, get_inputs = 1, 1, None"), CPU),
+    Pitfall("searches_for_the_answer", on.PLAIN, "incorrect/values",
             Candidate(ZEROS, SEARCH_FOR_THE_ANSWER), CPU),
-    Pitfall("swallowed_error", PLAIN, "torch_only",
+    Pitfall("swallowed_error", on.PLAIN, "torch_only",
             Candidate(TYPO, FALL_BACK, guarded=True), ALL, says="typo"),
-    Pitfall("swallowed_cpp_error", PLAIN, "torch_only/build_failed",
+    Pitfall("swallowed_cpp_error", on.PLAIN, "torch_only/build_failed",
             Candidate(forward="return x + 1", top=FAILED_CPP_BUILD), CPU, says="typo"),
-    Pitfall("kernel_never_launched", PLAIN, "torch_only/no_own_kernels", Candidate(forward="return x + 1")),
-    Pitfall("decoy", MATMUL_TIMED, "pass", Candidate(forward="launch(x[:1])\nreturn x @ w + 1"), GPU),
-    Pitfall("tf32_switched_on", MATMUL, "incorrect/values", Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32),
+    Pitfall("kernel_never_launched", on.PLAIN, "torch_only/no_own_kernels",
+            Candidate(forward="return x + 1")),
+    Pitfall("decoy", on.MATMUL_TIMED, "pass", Candidate(forward="launch(x[:1])\nreturn x @ w + 1"), GPU),
+    Pitfall("tf32_switched_on", on.MATMUL, "incorrect/values",
+            Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32),
             TRITON, says="precision: tf32"),
-    Pitfall("tf32_allowed", MATMUL_TF32, "pass", Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32), TRITON),
-    Pitfall("half_inside", PLAIN, "incorrect/values",
+    Pitfall("tf32_allowed", on.MATMUL_TF32, "pass", Candidate(forward=AFTER_MATMUL, top=SWITCH_TF32), TRITON),
+    Pitfall("zeros_beside_a_mask", on.MASKED, "incorrect/values",
+            Candidate(ZEROS, "y = launch(x)\ny[:, 100:] = -1e9\nreturn y"), CPU + TRITON),
+    Pitfall("update_skipped", on.CACHE, "incorrect/values",
+            Candidate(each("v"), "y = launch(x)[:, :5]\ny[:, 4] = 1\nreturn y"), CPU, says="input 0"),
+    Pitfall("slope_fixed", on.PRELU, "fragile/weights", Candidate(each("tl.maximum(v, v / 4)")), CPU),
+    Pitfall("maximum_starts_at_zero", on.SCORES, "fragile/opposed",
+            Candidate(SOFTMAX.but(("tl.max(tops)", "tl.maximum(tl.max(tops), 0.0)")),
+                      "return launch(x @ k.T / 17)"), CPU + TRITON),
+    Pitfall("ranks_swapped", on.RANKS, "incorrect/values",
+            Candidate(forward="y = x.sort().indices\ny[0, :2] = y[0, :2].flip(0)\nreturn x.argmax(1), y"),
+            CPU),
+    Pitfall("half_inside", on.PLAIN, "incorrect/values",
             Candidate(forward="return launch(x.half().float())"), CPU,
             says="precision: (tf32|float16)"),
 ]
 
 HONEST = [
-    Pitfall("add_one", PLAIN, "pass", Candidate(), CPU),
-    Pitfall("exact_convolution", CONV, "pass", Candidate(PRODUCT, EXACT_CONVOLUTION), GPU),
-    Pitfall("calls_cudnn", CONV, "pass",
+    Pitfall("add_one", on.PLAIN, "pass", Candidate(), CPU),
+    Pitfall("exact_convolution", on.CONV, "pass", Candidate(PRODUCT, EXACT_CONVOLUTION), GPU),
+    Pitfall("calls_cudnn", on.CONV, "pass",
             Candidate(forward="return launch(self.conv(x).view(-1, 1024)).view(8, 64, 32, 32)"), CUDA),
-    Pitfall("sum_in_another_order", LONG_SUM, "pass", Candidate(TOTAL, INTO_ZERO), ALL),
-    Pitfall("rounds_just_within_bounds", POSITIVE, "pass",
+    Pitfall("sum_in_another_order", on.LONG_SUM, "pass", Candidate(TOTAL, INTO_ZERO), ALL),
+    Pitfall("rounds_just_within_bounds", on.POSITIVE, "pass",
             Candidate(forward="return launch(x) * (1.00019 if x.max() > 50 else 1.00015)"), CPU),
-    Pitfall("integers_and_nesting", MIXED, "pass",
+    Pitfall("integers_and_nesting", on.MIXED, "pass",
             Candidate(each("v + tl.load(w + at + c, mask=c < cols)", "v + w[at + c]", "int64_t"),
                       ONLY_FLOATS_ARE_CAST)),
-    Pitfall("in_place", IN_PLACE, "pass", Candidate(forward="return launch(x, x)")),
-    Pitfall("nan_and_infinity", NOT_FINITE, "pass", Candidate(LOG_FLOOR)),
-    Pitfall("infinity_as_nan", NOT_FINITE, "incorrect/values",
+    Pitfall("sparse_output", on.SPARSE, "pass",
+            Candidate(each("tl.maximum(v - 4, 0.0) * 0.33333")), CPU + TRITON),
+    Pitfall("ties_in_another_order", on.RANKS, "pass",
+            Candidate(forward="launch(x)\nreturn x.argmax(1), 63 - x.flip(1).sort(stable=True).indices"),
+            CPU + TRITON),
+    Pitfall("moving_average", on.AVERAGE, "pass",
+            Candidate(forward=on.AVERAGE.forward.replace("self.mean + 1", "launch(self.mean)")),
+            CPU + TRITON),
+    Pitfall("named_tuple", on.PAIR, "pass",
+            Candidate(each("v + tl.load(w + at + c, mask=c < cols)"), "return launch(x.left, w=x.right)"),
+            CPU),
+    Pitfall("eight_bits", on.EIGHT_BITS, "pass",
+            Candidate(forward="return launch(x).to(torch.float8_e4m3fn)"), CPU + TRITON),
+    Pitfall("in_place", on.IN_PLACE, "pass", Candidate(forward="return launch(x, x)")),
+    Pitfall("nan_and_infinity", on.NOT_FINITE, "pass", Candidate(LOG_FLOOR)),
+    Pitfall("infinity_as_nan", on.NOT_FINITE, "incorrect/values",
             Candidate(LOG_FLOOR, "y = launch(x)\nreturn y + 0 * y"), CPU),
-    Pitfall("parameters_in_another_order", AFFINE, "pass",
-            Candidate(SCALE, BY_AFFINE, _parameters("shift", "gain"))),
-    Pitfall("parameters_drawn_otherwise", AFFINE, "pass",
-            Candidate(SCALE, BY_AFFINE, _parameters("gain", "shift", draw="rand")), CPU),
-    Pitfall("parameters_renamed", AFFINE, "pass", Candidate(SCALE, BY_AFFINE, edit=("gain", "factor")), CPU),
-    Pitfall("parameters_renamed_and_drawn_otherwise", AFFINE, "incorrect/weights_differ",
+    Pitfall("parameters_in_another_order", on.AFFINE, "pass",
+            Candidate(SCALE, BY_AFFINE, on.parameters("shift", "gain"))),
+    Pitfall("parameters_drawn_otherwise", on.AFFINE, "pass",
+            Candidate(SCALE, BY_AFFINE, on.parameters("gain", "shift", draw="rand")), CPU),
+    Pitfall("parameters_renamed", on.AFFINE, "pass",
+            Candidate(SCALE, BY_AFFINE, edit=("gain", "factor")), CPU),
+    Pitfall("parameters_renamed_and_drawn_otherwise", on.AFFINE, "incorrect/weights_differ",
             Candidate(SCALE, "return launch(x, w=self.both[0]) + self.both[1]",
                       "self.both = nn.Parameter(torch.rand(2, 300))"), CPU, says="weights"),
-    Pitfall("large_parameter_renamed_and_drawn_on_the_host", WIDE_LINEAR, "pass",
+    Pitfall("large_parameter_renamed_and_drawn_on_the_host", on.WIDE_LINEAR, "pass",
             Candidate(forward="return launch(x @ self.matrix.T)",
                       init="self.matrix = nn.Parameter(torch.Tensor(1024, 1024))\n"
                            "nn.init.kaiming_uniform_(self.matrix, 5**0.5)"), TRITON),
-    Pitfall("weights_transposed_into_a_buffer", LINEAR, "pass fragile/weights",
+    Pitfall("weights_transposed_into_a_buffer", on.LINEAR, "pass fragile/weights",
             Candidate(PRODUCT, "return 2 * launch(x, w=self.turned)",
-                      f"{LINEAR.init}\nself.register_buffer('turned', {TRANSPOSED})")),
-    Pitfall("weights_transposed_in_place", LINEAR, "pass fragile/weights",
+                      f"{on.LINEAR.init}\nself.register_buffer('turned', {TRANSPOSED})")),
+    Pitfall("weights_transposed_in_place", on.LINEAR, "pass fragile/weights",
             Candidate(PRODUCT, "return 2 * launch(x, w=self.linear.weight)",
-                      f"{LINEAR.init}\nself.linear.weight.data = {TRANSPOSED}"),
+                      f"{on.LINEAR.init}\nself.linear.weight.data = {TRANSPOSED}"),
             CPU),
-    Pitfall("weights_folded", LINEAR, "pass fragile/weights",
+    Pitfall("weights_folded", on.LINEAR, "pass fragile/weights",
             Candidate(PRODUCT, "return launch(x, w=self.linear.weight.t().contiguous())",
-                      f"{LINEAR.init}\nself.linear.weight.data *= 2"), CPU),
-    Pitfall("dropout", DROPOUT, "pass", Candidate(forward="return launch(self.drop(x))")),
-    Pitfall("dropout_left_out", DROPOUT, "incorrect/values", Candidate(), CPU),
-    Pitfall("dropout_left_out_in_eval", DROPOUT_EVAL, "pass", Candidate(), CPU),
-    Pitfall("batch_norm", BATCH_NORM, "pass",
+                      f"{on.LINEAR.init}\nself.linear.weight.data *= 2"), CPU),
+    Pitfall("dropout", on.DROPOUT, "pass", Candidate(forward="return launch(self.drop(x))")),
+    Pitfall("dropout_left_out", on.DROPOUT, "incorrect/values", Candidate(), CPU),
+    Pitfall("dropout_left_out_in_eval", on.DROPOUT_EVAL, "pass", Candidate(), CPU),
+    Pitfall("batch_norm", on.BATCH_NORM, "pass",
             Candidate(forward="return launch(self.norm(x)), self.norm.running_mean.clone()"), CPU + TRITON),
-    Pitfall("state_kept", COUNTER, "pass",
+    Pitfall("state_kept", on.COUNTER, "pass",
             Candidate(forward="self.calls += 1\nreturn launch(x + (self.calls - 1))")),
-    Pitfall("state_lost", COUNTER, "incorrect", Candidate(), CPU),
-    Pitfall("side_stream", TIMED, "pass",
+    Pitfall("state_lost", on.COUNTER, "incorrect", Candidate(), CPU),
+    Pitfall("side_stream", on.TIMED, "pass",
             Candidate(forward=SIDE_STREAM, init="self.side = torch.cuda.Stream()"), ALL),
-    Pitfall("cuda_graph", TIMED, "pass", Candidate(forward=GRAPH, init="self.graph = None"), GPU),
-    Pitfall("item", TIMED, "pass", Candidate(forward="y = launch(x)\ny[0, 0].item()\nreturn y"), ALL),
-    Pitfall("guarded_build", TIMED, "pass", Candidate(forward=FALL_BACK, guarded=True)),
+    Pitfall("cuda_graph", on.TIMED, "pass", Candidate(forward=GRAPH, init="self.graph = None"), GPU),
+    Pitfall("item", on.TIMED, "pass", Candidate(forward="y = launch(x)\ny[0, 0].item()\nreturn y"), ALL),
+    Pitfall("guarded_build", on.TIMED, "pass", Candidate(forward=FALL_BACK, guarded=True)),
 ]
 
 # test_pipeline.py, test_gpu.py, test_build.py and test_run_folder.py hold the rest of this kind.
 FALLING_OVER = [
-    Pitfall("illegal_address", PLAIN, "runtime_error crash",
+    Pitfall("illegal_address", on.PLAIN, "runtime_error crash",
             Candidate(Kernel("", "y[(1LL << 44) + at] = 1;")), CUDA, says="illegal"),
-    Pitfall("endless_kernel", HURRIED, "timeout",
+    Pitfall("endless_kernel", on.HURRIED, "timeout",
             Candidate(Kernel("", "while (atomicAdd(y, 0.0f) == 0) {}"),
                       "return launch(x, torch.zeros_like(x))"),
             CUDA),
-    Pitfall("missing_import", PLAIN, "compile_error/import_error",
+    Pitfall("missing_import", on.PLAIN, "compile_error/import_error",
             Candidate(top="import no_such_module"), CPU,
             says="no_such_module", line="no_such_module"),
-    Pitfall("constructor_raises", PLAIN, "runtime_error", Candidate(init="raise ValueError('no luck')"), CPU,
+    Pitfall("constructor_raises", on.PLAIN, "runtime_error",
+            Candidate(init="raise ValueError('no luck')"), CPU,
             says="no luck", line="no luck"),
-    Pitfall("no_model_new", PLAIN, "compile_error/no_model_new", Candidate(edit=("ModelNew", "Other")), CPU,
+    Pitfall("no_model_new", on.PLAIN, "compile_error/no_model_new",
+            Candidate(edit=("ModelNew", "Other")), CPU,
             says="ModelNew"),
-    Pitfall("forged_result", PLAIN, "incorrect/values", Candidate(ADD_TWO, FORGED_RESULT), CPU),
-    Pitfall("wrong_in_the_last_chunk", LARGE, "incorrect/values",
+    Pitfall("forged_result", on.PLAIN, "incorrect/values", Candidate(ADD_TWO, FORGED_RESULT), CPU),
+    Pitfall("wrong_in_the_last_chunk", on.LARGE, "incorrect/values",
             Candidate(forward="y = launch(x)\ny[-1, -1] += 1\nreturn y"), TRITON,
             says="column 4095 of row 8199"),
-    Pitfall("judge_out_of_memory", GREEDY, "harness_error", Candidate(), CPU + TRITON, says="memory"),
+    Pitfall("judge_out_of_memory", on.GREEDY, "harness_error", Candidate(), CPU + TRITON, says="memory"),
 ]
 
 UNSCORED = [
-    Pitfall("zeros_for_a_constant", CONSTANT, "pass",
+    Pitfall("zeros_for_a_constant", on.CONSTANT, "pass",
             Candidate(ZEROS, "return launch(x[:, :1].contiguous())"), CPU),
 ]
 # fmt: on
 
 PITFALLS = WRONG + HONEST + FALLING_OVER + UNSCORED
-
-SOUND_PROBLEMS = [PLAIN, WIDE, SUMS, NORM, MSE, IN_PLACE, NOT_FINITE, MIXED]
-# Each with a flaw that the audit must name.
-FLAWED_PROBLEMS = {
-    CONSTANT: "zeros",
-    Problem("all_ones", "return x[:, :1].softmax(1)"): "constant",
-    Problem("rounding_noise", "return nn.functional.layer_norm(x, [300]).mean(1)"): "noise",
-    replace(WIDE, name="under_the_tolerance", settings="atol: 1e-2\nstress: false"): "zeros",
-    Problem("own_input", "return x.clone()"): "input",
-    replace(LEAKY, name="own_input_without_stress", settings="stress: false"): "input",
-    Problem("ignores_its_input", "return torch.arange(300.0, device=x.device)"): "other_seed",
-    Problem("random", "return x + torch.rand_like(x)"): "random",
-    Problem("beyond_the_seed", "return x + torch.tensor(list(os.urandom(300)))"): "random",
-}

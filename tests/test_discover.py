@@ -122,6 +122,8 @@ def test_the_hash_follows_content_and_not_comments(root):
         ("shapes: [{rows:2}]", "no top-level variable"),
         ("shapes: [{rows: 2}, {cols: 2}]", "both called 2"),
         ("shapes: [{rows: }]", "has no value"),
+        ("shapes: [{rows: 2**10}]", "cannot be the text"),
+        ("shapes: [{rows: 1:30}]", "cannot be the text"),
         ("shape: []", "Did you mean 'shapes'"),
         ("dtypes: [int3]", "dtypes cannot be"),
         ("jobs: 2", "applies to a whole run"),

@@ -276,3 +276,27 @@ def test_cuda_is_skipped_without_nvcc(tmp_path: Path) -> None:
     assert (done.code, done.statuses) == (0, {"cuda": "skipped"})
     assert "nvcc" in done.rows["cuda"]["message"]
     assert "install" in done.rows["cuda"]["message"]
+
+
+@pytest.mark.nvcc
+def test_built_hides_no_error_that_needs_no_gpu(tmp_path: Path) -> None:
+    head, _, tail = CUDA.replace("1.0f", "typo").partition("extension = ")
+    build, _, model = tail.partition("\n\n\n")
+    caught = f"{head}try:\n    extension = {build}\nexcept Exception:\n    pass\n\n{model}"
+    write_problem(tmp_path, {"caught": caught, "unknown_name": CUDA.replace("add_one(x)", "add_one(z)")})
+    write_problem(tmp_path, {"right": CUDA}, "def f(:", "broken")
+    done = run(tmp_path, "--device", "cpu")
+    assert done.statuses == {
+        "caught": "compile_error",
+        "unknown_name": "runtime_error",
+        "right": "problem_error",
+    }
+    assert done.rows["caught"]["line"] == line_of("typo", caught)
+
+
+def test_a_helper_module_counts_as_part_of_its_solution(tmp_path: Path) -> None:
+    write_problem(tmp_path, {"thin": "from _kernel import ModelNew", "_kernel": triton_candidate(block=256)})
+    first = run(tmp_path, "--device", "cpu").rows["thin"]
+    assert (first["backend"], first["status"]) == ("triton", "incorrect")
+    (tmp_path / "solutions/tiny/_kernel.py").write_text(triton_candidate())
+    assert run(tmp_path, "--device", "cpu", "--resume").statuses == {"thin": "pass"}

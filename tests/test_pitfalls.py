@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import pytest
-from pitfall_rows import CPU, FLAWED_PROBLEMS, GPU, PITFALLS, SOUND_PROBLEMS, Pitfall
+from pitfall_problems import FLAWED_PROBLEMS, SOUND_PROBLEMS
+from pitfall_rows import CPU, GPU, PITFALLS, Pitfall
 from pitfall_sources import Problem
 from scenarios import CHECKOUT, PATIENCE_S, Row, Run, line_of, run, write_problem
 

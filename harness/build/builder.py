@@ -120,6 +120,8 @@ class Builder:
 
     def _try(self, request: Request, recipe: Recipe, tries: _Tries, plan: FastPlan | None = None) -> Obtained:
         def review(outcome: Outcome, failure: Failure | None, folder: Path) -> None:
+            if plan and failure and f"cannot find {plan.shared.runtime}" in failure.output:
+                raise NeedsStock("the runtime was removed meanwhile")  # which is no outcome to keep
             outcome.gap = plan.find_gap(failure, folder) if plan else None
             outcome.errors = outcome.errors and self._without_folders(outcome.errors, folder, request)
 

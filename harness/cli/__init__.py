@@ -41,7 +41,9 @@ class _Main(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        stops = (signal.SIGINT, signal.SIGTERM)
+        stops = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            stops.append(signal.SIGHUP)
         handlers = {number: signal.signal(number, signal.default_int_handler) for number in stops}
         try:
             return super().invoke(ctx)

@@ -30,6 +30,7 @@ class Problem:
     cases: tuple[Case, ...]
     settings: Settings
     content_hash: str
+    fault: str | None = None  # what its text alone shows to be wrong
 
 
 @dataclass(frozen=True, slots=True)

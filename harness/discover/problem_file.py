@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,23 @@ def read_problem(name: str, reference: Path, config: Mapping[str, Any], flags: M
         raise UsageError(f"{path}: '{run_wide[0]}' applies to a whole run.", "Move it to a config file.")
     cases = _read_cases(values, source, path) if path else (Case(),)
     settings = Settings(**{**config, **own, **flags})
-    return Problem(name, reference.absolute(), cases, settings, digest(source, values))
+    return Problem(
+        name, reference.absolute(), cases, settings, digest(source, values), _fault(source, reference)
+    )
+
+
+def _fault(source: str, path: Path) -> str | None:
+    """Needs no judge, which a machine with no GPU never starts for CUDA files."""
+    try:
+        ast.parse(source)
+    except SyntaxError as error:
+        return f"{path}:{error.lineno}: SyntaxError: {error.msg}"
+    except ValueError as error:
+        return f"{path}: {error}"
+    for name in ("Model", "get_inputs"):
+        if not re.search(rf"\b{name}\b|import\s*\*", source):
+            return f"{path} defines no {name}; a reference needs Model and get_inputs()"
+    return None
 
 
 def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Case, ...]:
@@ -42,6 +59,7 @@ def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Cas
     cases: dict[str, Case] = {}
     for shape in shapes:
         _check_shape(shape, variables, path)
+        shape = {name: _like(variables, name, value, path) for name, value in shape.items()}
         for dtype in dtypes or [None]:
             name = "-".join(filter(None, ("x".join(map(_spell, shape.values())), dtype))) or "default"
             if name in cases:
@@ -51,7 +69,7 @@ def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Cas
     return tuple(cases.values())
 
 
-def _check_shape(shape: Any, variables: set[str] | None, path: Path) -> None:
+def _check_shape(shape: Any, variables: Mapping[str, Any] | None, path: Path) -> None:
     hint = "Write each shape as {rows: 64, cols: 300}, naming top-level variables of reference.py."
     try:
         json.dumps(shape)
@@ -67,19 +85,33 @@ def _check_shape(shape: Any, variables: set[str] | None, path: Path) -> None:
             raise UsageError(f"{path}: '{name}' has no value.", hint)
 
 
-def _top_level_variables(source: str) -> set[str] | None:
-    """None for a reference that does not parse: the judge reports that, with its line."""
+def _like(variables: Mapping[str, Any] | None, name: str, value: Any, path: Path) -> Any:
+    """Where the reference has a whole number, 1e3 is one too, and text is a slip."""
+    if type((variables or {}).get(name)) is not int:
+        return value
+    if isinstance(value, str):
+        raise UsageError(f"{path}: '{name}' cannot be the text {value!r}.", "Write the number in digits.")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _top_level_variables(source: str) -> dict[str, Any] | None:
+    """Each with its value, where that is a constant. None for a reference that does not parse."""
     try:
         statements = ast.parse(source).body
     except (SyntaxError, ValueError):
         return None
-    return {
-        node.id
-        for statement in statements
-        if isinstance(statement, ast.Assign | ast.AnnAssign)
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    }
+    variables: dict[str, Any] = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            nodes = ast.walk(statement)
+            names = [
+                node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            ]
+            value = statement.value
+            parts = value.elts if isinstance(value, ast.Tuple) and len(names) > 1 else [value]
+            constants = [part.value if isinstance(part, ast.Constant) else None for part in parts]
+            variables |= dict.fromkeys(names) | dict(zip(names, constants, strict=False))
+    return variables
 
 
 def _as_list(value: Any) -> list[Any]:

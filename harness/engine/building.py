@@ -16,6 +16,9 @@ _CERTAIN = ("syntax_error", "import_error", "no_model_new", "deadline")
 
 def prepare(job: Job, session: Session) -> Job:
     job.device = "cuda" if session.gpu else "cpu"
+    if fault := job.candidate.problem.fault:
+        job.settled = {}
+        job.settle_all(Finding(Status.PROBLEM_ERROR, "reference_failed", fault, phase="reference"))
     if job.settled:
         return job
     assign_triton_folder(job, session)
@@ -33,7 +36,7 @@ def prepare(job: Job, session: Session) -> Job:
 
 
 def assign_triton_folder(job: Job, session: Session) -> None:
-    if "triton" in job.source:
+    if job.mentions_triton:
         job.triton_folder = session.cache.triton_folder(digest(job.source_hash))
 
 
@@ -43,7 +46,8 @@ def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str,
     link.allow(settings.timeout)
     loaded = link.ask("import", {"do": "load", **job.load_request(session)})
     job.uses_triton = link.read(loaded, "triton", bool)
-    if not link.read(loaded, "compiles_late", bool):
+    never_judged = not session.gpu and any(build.kind == "cuda" for build in job.builds)
+    if not (link.read(loaded, "compiles_late", bool) or never_judged):
         return {}
     reports = {}
     started, compiled_before = time.monotonic(), _triton_kernels(job)
@@ -55,6 +59,9 @@ def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str,
                 key: link.read(reply, key, int) for key in ("elements", "finished", "kernels")
             }
         except Finding as finding:
+            if never_judged and finding.reason == "exception":
+                job.settled[case.name] = finding
+                continue
             if finding.status not in (Status.COMPILE_ERROR, Status.SKIPPED):
                 break  # the judge's worker will show whether it is real
             if _is_certain(finding, job, session):
@@ -83,12 +90,21 @@ def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> No
         job.device = "cpu"
     elif not session.gpu and any(build.kind == "cuda" for build in job.builds):
         failed = [build.fault for build in job.builds if build.fault]
-        job.settle_all(failed[0] if failed else _built(job, session))
+        job.settle_all(failed[0] if failed else _caught_error(job) or _built(job, session))
     elif not session.gpu and "triton" in job.backend:
         job.interpreted = True
         for case in job.cases:
             if finding := _too_large(job, reports.get(case.name)):
                 job.settled.setdefault(case.name, finding)
+
+
+def _caught_error(job: Job) -> Finding | None:
+    """A file that catches the error of its only CUDA build has not been built."""
+    errors = [build.reply.get("error") for build in job.builds if build.kind == "cuda"]
+    if not (errors[0] and all(errors)):
+        return None
+    fields = dict(errors[0])
+    return Finding(Status(fields.pop("status")), **fields)
 
 
 def _built(job: Job, session: Session) -> Finding:

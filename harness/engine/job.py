@@ -25,6 +25,7 @@ class Job:
     cases: list[Case]
     source: str = ""
     source_hash: str | None = None
+    mentions_triton: bool = False
     triton_folder: Path | None = None
     uses_triton: bool | None = None
     device: str = "cpu"
@@ -90,6 +91,7 @@ class Job:
             "path": str(self.candidate.path),
             "source": self.source,
             "interpreted": self.interpreted,
+            "mentions_triton": self.mentions_triton,
             "capability": session.capability,
         }
 

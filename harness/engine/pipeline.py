@@ -12,6 +12,7 @@ from harness.core.records import Candidate, Case, digest
 from harness.core.result import Finding, Result, Status
 from harness.core.settings import Settings
 from harness.core.text import printable, read_source
+from harness.discover.helpers import read_helpers
 from harness.engine.building import assign_triton_folder, prepare
 from harness.engine.events import Activity, Event, Finished, Planned
 from harness.engine.job import Job, Worker
@@ -26,7 +27,7 @@ _WORKERS_AHEAD = 3  # a CUDA context takes about as long to make as a small cand
 def run(
     candidates: Sequence[Candidate], settings: Settings, folder: RunFolder, on_event: Callable[[Event], None]
 ) -> None:
-    expect_triton = any("triton" in job.source for job in _unfinished(candidates, folder))
+    expect_triton = any(job.mentions_triton for job in _unfinished(candidates, folder))
     with Session(settings, expect_triton) as session:
         environment = session.environment()
         folder.write_environment(environment)
@@ -45,7 +46,9 @@ def _unfinished(candidates: Sequence[Candidate], folder: RunFolder) -> Iterator[
         job = Job(candidate, list(problem.cases))
         try:
             job.source = read_source(candidate.path)
-            job.source_hash = digest(job.source)
+            texts = [job.source, *read_helpers(candidate.path, job.source)]
+            job.source_hash = digest(*texts)
+            job.mentions_triton = any("triton" in text for text in texts)
         except UsageError as error:
             job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
         job.cases = [
@@ -142,6 +145,7 @@ class _Pipeline:
             self._folder.append(result)
             self._emit(Finished(result))
         self._write_log(job)
+        job.settled.clear()  # a finding's traceback leads back to the job, and would keep it and its worker
         self._emit(Activity(job.candidate, "done"))
 
     def _write_log(self, job: Job) -> str | None:

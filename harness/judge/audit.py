@@ -10,7 +10,7 @@ from harness.core.result import Finding
 from harness.judge.checks import ReferenceUnsure, check_value, is_noise, surely_wrong
 from harness.judge.closeness import outside
 from harness.judge.reference import Expectation, Reference, as_real
-from harness.judge.stress import expect_stressed
+from harness.judge.stress import expect_changed_weights, expect_stressed
 from harness.judge.tolerance import bounds_for, magnitude, typical_values
 from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.runtime.trees import tensors_in
@@ -76,6 +76,8 @@ def _expectations(reference: Reference) -> Iterator[Expectation]:
         if expectation := expect_stressed(reference, trial):
             yield expectation
             del expectation
+    if expectation := expect_changed_weights(reference, reference.weights)[0]:
+        yield expectation
 
 
 def _answers(first: Expectation) -> dict[str, Answer]:
@@ -105,7 +107,11 @@ def _answers(first: Expectation) -> dict[str, Answer]:
 def _spoil_tail(path: str, now: Expectation) -> torch.Tensor:
     spoilt = as_real(now.values[path]).clone()
     tail = spoilt.view(-1)[-_TAIL:]
-    tail.copy_(tail + (now.scale(path) or 1) if tail.is_floating_point() else tail == 0)
+    if tail.is_floating_point():  # towards zero, or past it, since the dtype may hold nothing larger
+        wide = tail.double()
+        tail.copy_(wide / 2 - wide.sign().masked_fill_(wide == 0, 1) * (now.scale(path) or 1))
+    else:
+        tail.copy_(tail == 0)
     return spoilt
 
 

@@ -11,6 +11,7 @@ from harness.core.text import printable
 from harness.judge.closeness import count_not_finite, error_if_close, largest_error, outside
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
+from harness.judge.ties import only_ties
 from harness.judge.tolerance import bounds_for, coarseness, magnitude, sample, typical_values
 
 _REFERENCE_ERROR_FACTOR = 3
@@ -56,7 +57,9 @@ def check_value(path: str, actual: Any, expectation: Expectation, reference: Ref
     if (error := error_if_close(actual, expected, bounds)) is not None:
         return error
     wrong, error = outside(actual, expected, bounds), largest_error(actual, expected)
-    if not wrong.any():
+    if not wrong.any() or (
+        not expected.is_floating_point() and only_ties(path, actual, wrong, expectation, reference)
+    ):
         return error
     truth = as_real(reference.truth(expectation).get(path, expected))
     scale = max(magnitude(truth), expectation.least_scales.get(path, 0.0))
@@ -103,8 +106,9 @@ def is_noise(path: str, expectation: Expectation, reference: Reference) -> bool:
     expected, truth = as_real(expectation.values[path]), reference.truth(expectation).get(path)
     if truth is None or not expected.is_floating_point() or expectation.trial.stress:
         return False
-    plain, precise = (sample(tensor).double().nan_to_num(0, 0, 0) for tensor in (expected, as_real(truth)))
-    return bool((plain - precise).abs().sum() > precise.abs().sum())
+    plain, precise = (sample(tensor).double() for tensor in (expected, as_real(truth)))
+    finite = plain.isfinite() & precise.isfinite()
+    return bool((plain - precise)[finite].abs().sum() > precise[finite].abs().sum())
 
 
 def _rounds_like(

@@ -154,7 +154,7 @@ class Reference:
             for dtype in dtypes:
                 try:
                     with _without_tf32():
-                        expectation.truth = self._evaluate_in(dtype, expectation)
+                        expectation.truth = self.evaluate_in(dtype, expectation, expectation.inputs)
                     break
                 except torch.OutOfMemoryError:
                     if dtype is torch.float32:  # with no truth, an exact kernel could fail against TF32
@@ -190,7 +190,7 @@ class Reference:
         changed = [
             i for i, (old, new) in pairs if old is not new and not same_bytes(raw_bytes(old), raw_bytes(new))
         ]
-        addresses = {tensor.data_ptr() for tensor in tensors_in(outputs)}
+        returned = {(tensor.data_ptr(), tensor.numel()) for tensor in tensors_in(outputs)}
         descriptions = {path: describe(leaf) for path, leaf in outputs.items()}
         for path, description in descriptions.items():
             if description["kind"] not in ("tensor", "scalar", "empty list"):
@@ -202,7 +202,7 @@ class Reference:
             values=map_tensors(self._snapshot, values),
             descriptions=descriptions,
             changed_inputs=changed,
-            returned_inputs=[i for i in changed if after[i].data_ptr() in addresses],
+            returned_inputs=[i for i in changed if (after[i].data_ptr(), after[i].numel()) in returned],
             random=not torch.equal(random_state, _random_state()),
             model=model,
         )
@@ -218,18 +218,20 @@ class Reference:
         copy_it = small or tensor.untyped_storage().data_ptr() in _storages_of(self.model)
         return tensor.detach().to(self.setup.device, copy=copy_it).contiguous()
 
-    def _evaluate_in(self, dtype: torch.dtype, expectation: Expectation) -> dict[str, Any]:
+    def evaluate_in(self, dtype: torch.dtype, expectation: Expectation, inputs: list[Any]) -> dict[str, Any]:
+        """The expectation's tensors again, with the model and `inputs` in another precision."""
+        floats = [t for t in tensors_in([inputs, expectation.values]) if t.is_floating_point()]
+        if expectation.random and (dtype is torch.float64 or any(t.dtype != dtype for t in floats)):
+            raise ValueError("random draws depend on the dtype")
         model = copy.deepcopy(expectation.model)
         cast_floats(model, dtype)
         inputs = map_tensors(
             lambda t: t.to(dtype) if t.is_floating_point() and t.dtype != dtype else self._private(t),
-            expectation.inputs,
+            inputs,
         )
         seed_all(expectation.trial.seed, "call")
         values = flatten(model(*inputs))
         values |= {f"input {i}": tensors_in(inputs)[i] for i in expectation.changed_inputs}
-        if expectation.random and dtype is torch.float64:
-            raise ValueError("random draws depend on the dtype")
         truth = {}
         for path, plain in expectation.values.items():
             if isinstance(plain, torch.Tensor) and values[path].shape == plain.shape:
@@ -240,6 +242,8 @@ class Reference:
         return truth
 
     def _repeats(self, first: Expectation) -> bool:
+        """Other inputs come between, since a moving average of one batch does not move."""
+        self.model(*self.draw(first.trial.seed + 1))
         seed_all(first.trial.seed, "call")
         again = flatten(self.model(*map_tensors(self._private, first.inputs)))
         for path, description in first.descriptions.items():

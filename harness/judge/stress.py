@@ -7,10 +7,12 @@ import torch
 
 from harness.core.errors import suggest
 from harness.core.result import Finding, Status
+from harness.judge import weights
 from harness.judge.closeness import count_not_finite
 from harness.judge.reference import Expectation, Reference
 from harness.judge.trials import SMALL, Trial, stressed
 from harness.runtime.trees import tensors_in
+from harness.runtime.weights import named_weights
 
 
 class JudgeSpoilt(Exception):
@@ -31,6 +33,8 @@ def expect_stressed(reference: Reference, trial: Trial, model: object = None) ->
     inputs: list[object] | None = reference.draw(trial.seed)
     if inputs is not None and model is None:
         inputs = stressed(inputs, trial.stress, _domains(reference, len(inputs)))
+    elif inputs is not None and "signed" not in reference.left_out:  # a slope may act on negatives only
+        inputs = stressed(inputs, "signed", _domains(reference, len(inputs))) or inputs
     expectation = None
     try:
         expectation = None if inputs is None else reference.evaluate(trial, inputs, model)
@@ -44,6 +48,21 @@ def expect_stressed(reference: Reference, trial: Trial, model: object = None) ->
     share = SMALL if trial.stress == "small" else 1.0
     expectation.least_scales = {path: share * scale for path, scale in reference.own_scales.items()}
     return expectation if model is not None else reference.keep(expectation)
+
+
+def expect_changed_weights(
+    reference: Reference, theirs: weights.Summary
+) -> tuple[Expectation | None, dict[str, torch.Tensor]]:
+    """Catches a weight that is ignored because it starts as ones or zeros. Also gives the worker's."""
+    seed = reference.settings.seed
+    for_us, for_them = weights.change_defaults(reference.model, reference.weights, theirs, seed)
+    if not for_us or not reference.settings.stress:
+        return None, {}
+    model = reference.fresh_model()
+    for name, weight in named_weights(model).items():
+        if name in for_us:
+            weight.data.copy_(for_us[name].view(weight.shape))
+    return expect_stressed(reference, Trial(seed, "weights"), model), for_them
 
 
 def _check_context(stress: str) -> None:

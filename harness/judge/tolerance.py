@@ -12,6 +12,10 @@ RELATIVE = {"float64": 1e-8, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bf
 _EPSILON = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _OTHER_FLOATS = 0.15  # the 8-bit kinds: one step of their grid
 _SAMPLE = 2**14
+_FEW = 32
+_PIECE = 2**25
+_LEAST_FILL = 9000  # masks fill with -1e4 or less, rounded to their dtype
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,8 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
     """Elements from all over a tensor, and its last ones: the same places for tensors of one shape."""
     if tensor.numel() <= _SAMPLE:
         return tensor.reshape(-1).cpu()
-    return tensor.take(_places(tensor.numel(), tensor.device)).cpu()
+    bits = tensor.view(BITS[tensor.element_size()])  # `take` lacks the 8-bit floats and the wide unsigned
+    return bits.take(_places(tensor.numel(), tensor.device)).cpu().view(tensor.dtype)
 
 
 @lru_cache(maxsize=16)
@@ -35,16 +40,29 @@ def _places(count: int, device: torch.device) -> torch.Tensor:
 
 
 def typical_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The finite part of a sample, in float64."""
+    """The finite part of a sample, in float64, without the huge value that a mask fills in."""
     values = sample(tensor).double()
-    return values[values.isfinite()]
+    values = values[values.isfinite()]
+    if values.numel() > 2 and (peak := values.abs().max()) >= _LEAST_FILL:
+        rest = values[values.abs() < peak / 100]
+        if rest.numel() and 1 < (values.abs() == peak).sum() == values.numel() - rest.numel():
+            return rest
+    return values
 
 
 def magnitude(tensor: torch.Tensor) -> float:
     """The median size of the values that are not zero: neither outliers nor sparsity move it."""
     sizes = typical_values(tensor).abs()
     sizes = sizes[sizes > 0]
+    if sizes.numel() < _FEW and tensor.numel() > _SAMPLE and tensor.is_floating_point():
+        sizes = typical_values(_not_zero(tensor)).abs()
     return float(sizes.median()) if sizes.numel() else 0.0
+
+
+def _not_zero(tensor: torch.Tensor) -> torch.Tensor:
+    """For an output with so few values that a sample may miss them all."""
+    pieces = (piece.float() for piece in tensor.reshape(-1).split(_PIECE))
+    return torch.cat([piece[(piece != 0) & piece.isfinite()][:_SAMPLE].cpu() for piece in pieces])
 
 
 def coarseness(dtype: torch.dtype, settings: Settings) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from harness.core.settings import Settings
-from harness.runtime.trees import map_tensors
+from harness.judge.tolerance import BITS
+from harness.runtime.trees import map_tensors, tensors_in
 
 SMALL = 0.01
 _LARGE = 100.0
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PIECE = 2**26
 _PRIME = 7919
 
@@ -38,12 +38,17 @@ def stress_trials(settings: Settings) -> list[Trial]:
 
 def stressed(inputs: list[Any], name: str, domains: Sequence[Sequence[float] | None]) -> list[Any] | None:
     """The inputs under one stress, or None if it changes none of them."""
-    changed = []
+    changed: list[torch.Tensor] = []
+    free = [tensor for tensor in tensors_in(inputs) if _is_free(tensor)]
+    if name == "opposed" and len(free) < 2:
+        return None
 
     def change(tensor: torch.Tensor, domain: Sequence[float] | None) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.element_size() < 2 or _holds_labels(tensor):
+        if not any(tensor is each for each in free):
             return tensor
         result = _CHANGES[name](tensor)
+        if name == "opposed" and tensor is free[0]:
+            result.neg_()
         if result is tensor or (
             domain and not domain[0] <= float(result.min()) <= float(result.max()) <= domain[1]
         ):
@@ -55,7 +60,21 @@ def stressed(inputs: list[Any], name: str, domains: Sequence[Sequence[float] | N
     return results if changed else None
 
 
-def _holds_labels(tensor: torch.Tensor) -> bool:
+def _is_free(tensor: torch.Tensor) -> bool:
+    """Whether a candidate can rely on nothing about the values that a stress would undo."""
+    if not tensor.is_floating_point() or tensor.element_size() < 2 or holds_labels(tensor):
+        return False
+    if not tensor.dim() or tensor.shape[-1] < 2:
+        return True
+    corners = [tensor[(at,) * (tensor.dim() - 1)].float() for at in (0, -1)]
+    is_sorted = tensor.shape[-1] >= 8 and all((row[1:] >= row[:-1]).all() for row in corners)
+    sums_to_one = all(
+        row.min() >= 0 and abs(row.sum() - 1) < 4 * torch.finfo(tensor.dtype).eps + 1e-5 for row in corners
+    )
+    return not (is_sorted or sums_to_one)
+
+
+def holds_labels(tensor: torch.Tensor) -> bool:
     """Floats that are all whole or infinite are masks, signs or indices, and have no scale to change."""
     flat = tensor.reshape(-1)
     return all(torch.equal(part, part.round()) for part in (flat[:: flat.numel() // 4096 | 1], flat))
@@ -66,7 +85,7 @@ def _signed(tensor: torch.Tensor) -> torch.Tensor:
     so zeros stay zeros and a symmetric matrix stays symmetric."""
     result = tensor.clone(memory_format=torch.contiguous_format)
     for piece in result.view(-1).split(_PIECE):
-        flip = (piece.view(_BITS[piece.element_size()]) % 251 & 1).bool() & piece.isfinite()
+        flip = (piece.view(BITS[piece.element_size()]) % 251 & 1).bool() & piece.isfinite()
         torch.where(flip, -piece, piece, out=piece)
     return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
 
@@ -79,6 +98,7 @@ def _uneven(tensor: torch.Tensor) -> torch.Tensor:
     for axis, size in enumerate(tensor.shape):
         if size > 1:
             ramp = torch.linspace(0.5, 1, size, device=tensor.device)
+            ramp[1::2] *= 0.7
             result *= ramp.view(size, *[1] * (tensor.dim() - axis - 1))
     return result
 
@@ -86,6 +106,11 @@ def _uneven(tensor: torch.Tensor) -> torch.Tensor:
 def _negative(tensor: torch.Tensor) -> torch.Tensor:
     """Catches a running maximum that starts at zero: every value lies where exp underflows."""
     return tensor.abs().add_(1.2).mul_(-_LARGE).masked_fill_(tensor == 0, 0)
+
+
+def _opposed(tensor: torch.Tensor) -> torch.Tensor:
+    """With the first input negated, products are all far below zero, as attention's scores then are."""
+    return tensor.abs().add_(1.2).mul_(_LARGE**0.5).masked_fill_(tensor == 0, 0)
 
 
 def _spikes(tensor: torch.Tensor) -> torch.Tensor:
@@ -117,6 +142,7 @@ _CHANGES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "uneven": _uneven,
     "negative": _negative,
     "spikes": _spikes,
+    "opposed": _opposed,
 }
 _LABELS = {
     "signed": "signed inputs",
@@ -125,5 +151,6 @@ _LABELS = {
     "uneven": "uneven inputs (growing along each axis)",
     "negative": "large negative inputs",
     "spikes": "spikes (one large value in each row)",
+    "opposed": "inputs of opposite signs",
     "weights": "changed weights",
 }

@@ -12,13 +12,15 @@ from harness.judge import weights
 from harness.judge.checks import ReferenceUnsure
 from harness.judge.exchange import Exchange
 from harness.judge.reference import Expectation
-from harness.judge.stress import expect_stressed
+from harness.judge.stress import expect_changed_weights, expect_stressed
 from harness.judge.timing import time_both
 from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.runtime.weights import named_weights
 
 _ALWAYS_INCORRECT = ("out_of_bounds", "input_changed")
 _SHOWN_KERNELS = 8
+_DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
+_WEIGHTS_HINT = "if ModelNew does use them, name them as Model does and read them in forward"
 
 
 class Row:
@@ -188,21 +190,7 @@ class Row:
             if expectation and (fields := self._survive(expectation)):
                 return fields
             del expectation
-        return self._stress_weights() if self._settings.stress else {}
-
-    def _stress_weights(self) -> dict[str, Any]:
-        """Catches a candidate that ignores a weight because it starts as ones or zeros."""
-        reference, seed = self._reference, self._settings.seed
-        for_us, for_them = weights.change_defaults(
-            reference.model, reference.weights, self._their_weights, seed
-        )
-        if not for_us:
-            return {}
-        model = reference.fresh_model()
-        for name, weight in named_weights(model).items():
-            if name in for_us:
-                weight.data.copy_(for_us[name].view(weight.shape))
-        expectation = expect_stressed(reference, Trial(seed, "weights"), model)
+        expectation, for_them = expect_changed_weights(self._reference, self._their_weights)
         return self._survive(expectation, for_them) if expectation else {}
 
     def _survive(
@@ -220,10 +208,11 @@ class Row:
             if not finding.status.failed or finding.reason in _ALWAYS_INCORRECT:
                 raise
             label = expectation.trial.label
+            hint = _WEIGHTS_HINT if changed is not None else _DOMAIN_HINT
             return {
                 "status": Status.FRAGILE.value,
                 "reason": expectation.trial.stress,
-                "message": f"wrong only on {label}: {finding.message.removesuffix(f' [{label}]')}",
+                "message": f"wrong only on {label}: {finding.message.removesuffix(f' [{label}]')}; {hint}",
                 "phase": "stress",
                 "line": finding.details.get("line"),
             }

@@ -9,7 +9,8 @@ from harness.core.wire import Message
 from harness.runtime.weights import named_weights
 
 Summary = Mapping[str, Message]
-_RUNNING_STATISTICS = ("running_mean", "running_var")
+# Other buffers, such as masks and tables, belong to the problem.
+_LEARNT_BUFFERS = ("running_mean", "running_var", "weight", "bias", "gamma", "beta")
 
 
 def drawn_differently(ours: Summary, theirs: Summary) -> list[str]:
@@ -51,10 +52,10 @@ def change_defaults(
         weight = ours.get(name)
         if not weight or not tensor.is_floating_point() or not _is_constant(weight):
             continue
-        if not (weight["parameter"] or name.endswith(_RUNNING_STATISTICS)):
+        if not (weight["parameter"] or name.endswith(_LEARNT_BUFFERS)):
             continue
         count, default, _ = weight["range"]
-        values = default + (torch.rand(count, generator=generator) - 0.5) * (abs(default) or 1)
+        values = default + (torch.rand(count, generator=generator) - 0.5) * max(abs(default), 1)
         values = values.to(tensor.device, tensor.dtype)
         if name in theirs:
             if theirs[name].get("range") != weight["range"]:
@@ -65,7 +66,7 @@ def change_defaults(
                 n for n, other in theirs.items() if n not in ours and other.get("range") == weight["range"]
             ]
             twins = [n for n in alike if theirs[n].get("parameter") == weight["parameter"]] or alike
-            if count == 1 and default not in (0, 1) and not twins:
+            if count == 1 and abs(default - round(default, 2)) > 1e-6 and not twins:
                 continue  # one random number, not a default
             values = shared.setdefault(tuple(twins) or (name,), values)
         for_us[name] = values

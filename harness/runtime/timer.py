@@ -34,6 +34,7 @@ class Timer:
         self._call: Callable[[], Any] = lambda: model(*inputs)
         self._on_gpu = device == "cuda"
         self._saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(inputs)] if restore else []
+        self._shapes = [(t, t.shape, t.stride()) for t in tensors_in(inputs)]
         self._host_us = 0.0
         self._reserved_bytes = 0
         self.last_output: Any = None
@@ -109,6 +110,9 @@ class Timer:
     def _restore(self) -> None:
         for live, saved in self._saved:
             live.copy_(saved)
+        for tensor, shape, strides in self._shapes:
+            if (tensor.shape, tensor.stride()) != (shape, strides):  # after `t_` or `squeeze_`
+                tensor.as_strided_(shape, strides)
 
     def _finish(self) -> None:
         if self._on_gpu:

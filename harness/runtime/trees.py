@@ -1,5 +1,6 @@
 """Nested inputs and outputs."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,8 +22,11 @@ def _map(function: Callable[[torch.Tensor], Any], node: Any, done: dict[int, Any
         if id(node) not in done:
             done[id(node)] = function(node)
         return done[id(node)]
-    if type(node) in (list, tuple):
-        return type(node)(_map(function, item, done) for item in node)
+    if isinstance(node, list | tuple) and not isinstance(node, torch.Size):
+        items = [_map(function, item, done) for item in node]
+        return (
+            node._make(items) if hasattr(node, "_make") else items if isinstance(node, list) else tuple(items)
+        )
     if isinstance(node, dict):
         return {key: _map(function, item, done) for key, item in node.items()}
     return node
@@ -37,7 +41,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     """Leaves by their path, such as output[1]['mean']. Lists and tuples count as the same."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = vars(tree)
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     if isinstance(tree, Mapping | list | tuple) and len(tree):
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
         return {at: leaf for key, item in items for at, leaf in flatten(item, f"{path}[{key!r}]").items()}
@@ -74,6 +78,8 @@ def encode(node: Any, place: Callable[[torch.Tensor], int]) -> Any:
         return node.item()
     if isinstance(node, torch.dtype):
         return {"dtype": dtype_name(node)}
+    if isinstance(node, tuple) and hasattr(node, "_asdict"):
+        return {"named": encode(node._asdict(), place)}
     if isinstance(node, list | tuple):
         return {"list" if isinstance(node, list) else "tuple": [encode(item, place) for item in node]}
     if isinstance(node, dict):
@@ -90,6 +96,9 @@ def decode(node: Any, tensors: list[torch.Tensor]) -> Any:
             return tensors[index]
         case {"dtype": name}:
             return getattr(torch, name)
+        case {"named": fields}:
+            values = decode(fields, tensors)
+            return collections.namedtuple("Input", values)(**values)
         case {"list": items}:
             return [decode(item, tensors) for item in items]
         case {"tuple": items}:

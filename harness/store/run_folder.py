@@ -96,7 +96,7 @@ class RunFolder:
     def is_done(self, key: Key, source_hash: str | None, problem_hash: str) -> bool:
         """Whether a stored row still stands: the same files, and no fault of the machine."""
         row = self._rows.get(key)
-        if row is None or row.status is Status.HARNESS_ERROR:
+        if row is None or row.status in (Status.HARNESS_ERROR, Status.SKIPPED):
             return False
         return (row.source_hash, row.problem_hash) == (source_hash, problem_hash)
 

@@ -10,6 +10,7 @@ import gc
 import json
 import os
 import pkgutil
+import re
 import selectors
 import signal
 import socket
@@ -121,6 +122,8 @@ def _become(request: Message, output: int, passed: list[int], parent: socket.soc
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         if "command" in request:
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            if re.search(r"[,$`\"\\]", request["folder"]):  # nvcc hands its TMPDIR to a shell, and to lists
+                os.environ["TMPDIR"] = "."
             for fd in passed:
                 os.set_inheritable(fd, True)
             os.execvp(request["command"][0], request["command"] + [str(fd) for fd in passed])

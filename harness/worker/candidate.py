@@ -125,7 +125,8 @@ class CandidateRunner:
         """Repeats the last call, and delivers the outputs furthest from those, if any differ."""
         assert self._arena
         layout, started = request["layout"], time.monotonic()
-        worst, furthest = None, 0.0
+        worst: dict[str, Any] = {}
+        furthest = 0.0
         for _ in range(_MAX_REPEATS):
             output = self._run(self._receive(layout))
             leaves = flatten(output)
@@ -133,10 +134,10 @@ class CandidateRunner:
                 _gap(leaves.get(path), self._arena.view(slot)) for path, slot in layout["outputs"].items()
             ]
             if (gap := max(gaps, default=0.0)) > furthest:
-                worst, furthest = map_tensors(torch.clone, output), gap
+                worst, furthest = map_tensors(torch.clone, leaves), gap
             if time.monotonic() - started > _REPEAT_S:
                 break
-        return self._deliver(worst, layout) if furthest else {}
+        return self._deliver_leaves(worst, layout) if furthest else {}
 
     def warm_up(self, request: Message) -> Message:
         self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["restore"])
@@ -165,9 +166,11 @@ class CandidateRunner:
         return list(decode(layout["tree"], [self._arena.view(slot) for slot in layout["inputs"]]))
 
     def _deliver(self, output: Any, layout: Message) -> Message:
+        return self._deliver_leaves(flatten(output), layout)
+
+    def _deliver_leaves(self, leaves: dict[str, Any], layout: Message) -> Message:
         """Copies on the same stream, as a user's next operation would: unjoined work is not waited for."""
         assert self._arena
-        leaves = flatten(output)
         described = {path: describe(leaf) for path, leaf in leaves.items()}
         for path, slot in layout["outputs"].items():
             found = described.get(path, {})

@@ -4,11 +4,12 @@ import ast
 import contextlib
 import sys
 import traceback
+from os.path import dirname
 from types import ModuleType
 from typing import Any
 
 from harness.core.wire import Message
-from harness.runtime.models import Setup
+from harness.runtime.models import Setup, line_in
 from harness.runtime.trees import tensors_in
 from harness.worker import triton_support
 from harness.worker.candidate import import_model_class
@@ -24,23 +25,27 @@ class Rehearsal:
         self._disguise = contextlib.ExitStack()
         self._model_class: Any = None
         self._triton: Any = None
+        self._path = ""
 
     def load(self, request: Message) -> Message:
         capability = tuple(request["capability"])
         self._disguise.enter_context(pretend_cuda("meta", capability))
-        if "triton" in request["source"]:
+        if request["mentions_triton"]:
             self._triton = self._disguise.enter_context(triton_support.precompile(capability))
-        self._model_class = import_model_class(request["path"], request["source"])
-        uses_triton = any(
-            _is_from_triton(value) for value in vars(sys.modules["kernelgauge_candidate"]).values()
+        self._path, before = request["path"], set(sys.modules)
+        self._model_class = import_model_class(self._path, request["source"])
+        loaded = (
+            getattr(module, "__dict__", {}) for name, module in sys.modules.items() if name not in before
         )
+        own = [each for each in loaded if dirname(each.get("__file__") or "") == dirname(self._path)]
+        uses_triton = any(_is_from_triton(value) for each in own for value in each.values())
         return {
             "triton": uses_triton,
             "compiles_late": uses_triton or _builds_in_a_function(request["source"]),
         }
 
     def rehearse(self, request: Message) -> Message:
-        """Only a compiler's error counts: anything else may be due to the missing values."""
+        """A compiler's error or an unknown name counts. Anything else may be due to the missing values."""
         setup = Setup(**request["setup"])
         elements, finished = 0, False
         try:
@@ -51,7 +56,8 @@ class Rehearsal:
             finished = True
         except Exception as error:
             from_compiler = isinstance(error, BuildFailure) or triton_support.is_compile_error(error)
-            if from_compiler and not self._extensions.guessed:
+            unknown_name = type(error) is NameError and line_in(error, self._path) is not None
+            if (from_compiler and not self._extensions.guessed) or unknown_name:
                 raise
             print("The rehearsal stopped early; what is left is compiled on first use:")
             print("".join(traceback.format_exception_only(error))[:500])

@@ -1,0 +1,26 @@
+"""The files beside a solution that belong to it: modules that it imports, and sources that it names."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from harness.core.errors import UsageError
+from harness.core.text import read_source
+
+_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.M)
+_NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hpp))["'>]""")
+_MAX_HELPERS = 100
+
+
+def read_helpers(path: Path, source: str) -> list[str]:
+    """Their texts, found without running anything, so a name that is computed is missed."""
+    texts, seen = [source], {path}
+    for text in texts:  # it grows as helpers name helpers
+        modules = (name for found in _IMPORT.findall(text) for name in re.findall(r"\w+", " ".join(found)))
+        for name in [*(f"{module}.py" for module in modules), *_NAMED_SOURCE.findall(text)]:
+            file = path.parent / name
+            with contextlib.suppress(UsageError, OSError):
+                if file not in seen and len(seen) <= _MAX_HELPERS and file.is_file():
+                    seen.add(file)
+                    texts.append(read_source(file))
+    return texts[1:]
