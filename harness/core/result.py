@@ -66,6 +66,8 @@ class Result:
     line: int | None = None
     role: str = "candidate"
     device_name: str | None = None
+    versions: str | None = None
+    method: str | None = None
     file: str | None = None
     source_hash: str | None = None
     problem_hash: str | None = None

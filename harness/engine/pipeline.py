@@ -22,6 +22,8 @@ from harness.store.run_folder import RunFolder
 
 _WINDOW = 128  # candidates in flight, which bounds the supervisor's memory
 _WORKERS_AHEAD = 3  # a CUDA context takes about as long to make as a small candidate to judge
+# How runtime/timer.py takes a time. `compare` warns when these differ, so a new way needs a new name.
+_METHODS = {"cuda": "cuda-events cold-l2", "cpu": "host-clock"}
 
 
 def run(
@@ -165,6 +167,8 @@ class _Pipeline:
             backend=job.backend,
             device=self._session.device_label(job.device),
             device_name=self._session.device_name(job.device),
+            versions=self._session.versions[job.device],
+            method=_METHODS[job.device] if fields.get("time_us") else None,
             build_s=job.build_s,
             build_path=job.build_path,
             role=candidate.role,

@@ -131,6 +131,22 @@ class Session:
     def device_name(self, device: str) -> str:
         return self.gpu.name if self.gpu and device == "cuda" else _cpu_name()
 
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """For each device, the software that its rows depend on, as one line of name=version."""
+        cpu = gpu = {"torch": self._torch["version"], "triton": self._server.facts()["triton"]}
+        if self.gpu:
+            nvcc = self.toolchain.nvcc
+            gpu = cpu | {
+                "cuda": self._torch["cuda"],
+                "nvcc": nvcc and nvcc.version,
+                "driver": self.gpu.driver,
+            }
+        return {
+            device: " ".join(f"{name}={version}" for name, version in parts.items() if version)
+            for device, parts in (("cpu", cpu), ("cuda", gpu))
+        }
+
     def environment(self) -> dict[str, Any]:
         nvcc, cxx = self.toolchain.nvcc, self.toolchain.cxx
         notes = [note for note, tool in ((NO_NVCC, nvcc), (NO_CXX, cxx)) if tool is None]
