@@ -94,6 +94,12 @@ def test_other_numbers_settle_the_decimal_mark(tmp_path, delimiter, cells, expec
     assert times(tmp_path, delimiter, cells) == expected
 
 
+def test_a_column_left_as_text_does_not_unsettle_the_others(tmp_path):
+    rows = [[*"psccc", "pass", "18,088", "0.5"], [*"ptccc", "pass", "2,5", "1.234"]]
+    results = read(tmp_path, spell([[*SHORT_HEADER, "max_abs_error"], *rows], ";"))
+    assert [(result.time_us, result.max_abs_error) for result in results] == [(18.088, 0.5), (2.5, 1.234)]
+
+
 @pytest.mark.parametrize(("delimiter", "cell"), [(";", "1.234"), (",", "1,234"), ("\t", "1,234")])
 def test_an_ambiguous_number_is_refused(tmp_path, delimiter, cell):
     with pytest.raises(UsageError, match=r"results.csv:3: time_us .* 1.234 or 1234") as caught:
@@ -113,6 +119,10 @@ def test_an_ambiguous_number_is_refused(tmp_path, delimiter, cell):
         ("problem,kernel,status,format_version\np,k,shiny,2\n", "format_version is 2"),
         (spell([SHORT_HEADER, [*"psccc", "pass", "1", "5"]]), ":2: 8 cells"),
         (spell([SHORT_HEADER, [*"psccc", "pass", "3 ms"]]), ":2: time_us cannot be '3 ms'"),
+        (
+            spell([[*SHORT_HEADER, "note"]]) + 'p,s,c,c,c,pass,1,"odd\np,t,c,c,c,crash,,\n',
+            ":2: a quote is not",
+        ),
         (spell([[*SHORT_HEADER, "Time us"]]), "two columns"),
         (json.dumps(ROW.to_dict() | {"time_us": "fast"}), ":1: time_us cannot be"),
         (json.dumps(ROW.to_dict() | {"status": "crash", "speedup": 2}), "cannot have a speedup"),

@@ -36,18 +36,22 @@ def unguard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell.startswith(_GUARDED, 1) else cell
 
 
-def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """The file's decimal mark, where its numbers show one and only one."""
-    plain: set[str] = set()
+def decimal_marks(cells: Iterable[tuple[str, str]], delimiter: str) -> dict[str, str | None]:
+    """Each column's decimal mark, from (column, cell) pairs: the one its own numbers show, else the file's.
+
+    A spreadsheet rewrites the columns that it took for numbers, and leaves the others as they were.
+    """
+    plain: dict[str, set[str]] = {}
     scientific: set[str] = set()  # a weaker sign: a spreadsheet may have left these as text
     point_by_default = delimiter == ","  # as csv_line writes it
-    for cell in cells:
+    for column, cell in cells:
+        marks = plain.setdefault(column, set())
         if len(readings := _readings(cell)) == 1:
-            (scientific if "e" in cell.lower() else plain).update(readings)
+            (scientific if "e" in cell.lower() else marks).update(readings)
         point_by_default &= "," not in cell
-    if len(shown := plain or scientific) == 1:
-        return shown.pop()
-    return "." if point_by_default else None
+    shown = set().union(*plain.values()) or scientific
+    of_file = shown.pop() if len(shown) == 1 else "." if point_by_default else None
+    return {column: marks.pop() if len(marks) == 1 else of_file for column, marks in plain.items()}
 
 
 def read_number(cell: str, mark: str | None) -> float | None:

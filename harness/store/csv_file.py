@@ -13,7 +13,7 @@ from typing import Any, get_args
 from harness.core.errors import UsageError, suggest
 from harness.core.result import FORMAT_VERSION, Result, Status
 from harness.core.text import printable, read_text
-from harness.store.csv_cells import decimal_mark, guard, read_number, unguard
+from harness.store.csv_cells import decimal_marks, guard, read_number, unguard
 
 MAX_FILE_BYTES = 2**30
 COLUMNS = tuple(field.name for field in fields(Result))
@@ -95,17 +95,17 @@ def _csv_rows(text: str, path: Path) -> Iterator[_Row]:
     start, delimiter, header = _find_header(lines, path)
     # Two passes, because any number in the file may be what shows how the others are written.
     numbers = (
-        cell
+        (name, cell)
         for _, cells in _records(lines, start, delimiter, header, path)
         for name, cell in cells.items()
         if _NUMBERS.get(name) is float
     )
-    mark = decimal_mark(numbers, delimiter)
+    marks = decimal_marks(numbers, delimiter)
     for line, cells in _records(lines, start, delimiter, header, path):
         values: dict[str, Any] = {}
         for name, cell in cells.items():
             try:
-                values[name] = read_number(cell, mark) if name in _NUMBERS else unguard(cell)
+                values[name] = read_number(cell, marks.get(name)) if name in _NUMBERS else unguard(cell)
             except UsageError as error:
                 raise UsageError(f"{path}:{line}: {name} {error.message}", error.hint) from None
         yield line, values
@@ -132,7 +132,7 @@ def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
 
 def _records(lines: list[str], start: int, delimiter: str, header: list[str], path: Path) -> Iterator[_Row]:
     """The filled cells of the known columns. Empty rows, notes, totals and repeated headers are left out."""
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader([*lines[start:], "\n"], delimiter=delimiter, skipinitialspace=True)
     while True:
         line = start + reader.line_num + 1
         try:
@@ -141,6 +141,8 @@ def _records(lines: list[str], start: int, delimiter: str, header: list[str], pa
             return
         except csv.Error as error:
             raise UsageError(f"{path}:{line}: {error}.", "Look for a quote that is not closed.") from None
+        if row and start + reader.line_num > len(lines):  # only an open quote takes in the added line
+            raise UsageError(f"{path}:{line}: a quote is not closed.", "Close it, or delete it.")
         cells = {name: cell for name, cell in zip(header, row, strict=False) if cell and name in COLUMNS}
         if sum(name in cells for name in _REQUIRED) < 2:
             continue
