@@ -1,25 +1,16 @@
-"""The results table and `compare`."""
+"""The results table."""
 
 import io
-import json
-import subprocess
-import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
-from click.testing import CliRunner
 from rich.console import Console
 from rich.text import Text
 
-from harness.cli.compare import compare
-from harness.core.errors import UsageError
 from harness.core.result import Result
 from harness.report.cells import duration
-from harness.report.compare import pair_up
 from harness.report.table import plain_line, render_results
-from harness.store.csv_file import csv_header, csv_line
 
 
 def row(solution, status="pass", **fields):
@@ -98,62 +89,3 @@ def test_a_large_run_is_summarised_in_bounded_memory():
 
 def test_durations_round_into_the_next_unit():
     assert [duration(us) for us in (4.2, 99.99, 999.9, 2.5e6)] == ["4.20 us", "100 us", "1.00 ms", "2.50 s"]
-
-
-@pytest.mark.parametrize(
-    ("a", "b", "change", "verdict"),
-    [
-        (timed("s", 10.0), timed("s", 12.0), "same_status", "slower"),
-        (timed("s", 10.0), timed("s", 8.0), "same_status", "faster"),
-        (timed("s", 10.0), timed("s", 12.0, spread=1.3), "same_status", "tie"),
-        (timed("s", 10.0, spread=1), timed("s", 10.05, spread=1), "same_status", "tie"),
-        (timed("s", 10.0), timed("s", 20.0, speedup_low=None), "same_status", None),
-        (row("s", "built"), row("s", "crash"), "newly_failing", None),
-        (row("s"), row("s", "harness_error"), "status_changed", None),
-        (row("s", role="baseline"), row("s", "crash", role="baseline"), "status_changed", None),
-        (row("s", "incorrect"), row("s"), "fixed", None),
-        (row("s", "compile_error"), row("s", "built"), "fixed", None),
-        (row("s", "incorrect"), row("s", "built"), "status_changed", None),
-    ],
-)
-def test_changes_and_verdicts(a, b, change, verdict):
-    (pair,) = pair_up([a], [b])
-    assert (pair.change, pair.verdict) == (change, verdict)
-
-
-def run_compare(tmp_path, a, b, *options):
-    for name, results in (("a.csv", a), ("b.csv", b)):
-        (tmp_path / name).write_text(csv_header() + "".join(map(csv_line, results)))
-    return CliRunner().invoke(compare, [str(tmp_path / "a.csv"), str(tmp_path / "b.csv"), *options])
-
-
-def test_compare_exits_with_1_only_when_a_row_newly_fails(tmp_path):
-    before = [timed("s", 10.0), timed("t", 10.0), row("gone")]
-    slower = run_compare(tmp_path, before, [timed("s", 40.0), timed("t", 10.0), row("new")])
-    assert (slower.exit_code, slower.stderr) == (0, "")
-    assert all(part in slower.stdout for part in ("+300.0% slower", "+100.0% over 2", "1 added, 1 removed"))
-    broken = run_compare(tmp_path, before, [row("s", "incorrect")])
-    assert (broken.exit_code, "1 newly failing" in broken.stdout) == (1, True)
-
-
-def test_json_keeps_the_warning_off_stdout(tmp_path):
-    done = run_compare(tmp_path, [timed("s", 10.0)], [timed("s", 5.0, device_name="GPU B")], "--json")
-    record = json.loads(done.stdout)
-    assert (record["time_ratio"], record["verdict"], record["status_b"]) == (0.5, "faster", "pass")
-    assert "A ran on GPU A and B on GPU B" in done.stderr
-
-
-def test_a_long_comparison_keeps_the_rows_that_matter(tmp_path):
-    same = [timed(f"s{number}", 10.0) for number in range(400)]
-    done = run_compare(tmp_path, [*same, row("zebra")], [*same, row("zebra", "crash")])
-    assert "zebra" in done.stdout
-    assert len(done.stdout.splitlines()) < 310
-
-
-def test_compare_refuses_an_empty_run(tmp_path):
-    assert isinstance(run_compare(tmp_path, [row("s")], []).exception, UsageError)
-
-
-def test_compare_imports_neither_torch_nor_pandas():
-    code = "import sys, harness.cli.compare; print(sorted({'torch', 'pandas'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1]) == b"[]\n"

@@ -1,36 +1,72 @@
 """kernelgauge compare"""
 
 import json
+import re
 from pathlib import Path
 
 import click
 from rich.console import Console
 
+from harness.cli.output import emit, say
 from harness.core.errors import UsageError
 from harness.core.result import Result
-from harness.report.compare import Change, pair_up, render_comparison, warnings
+from harness.core.text import printable
+from harness.report.compare import Limits, pair_up
+from harness.report.compare_markdown import markdown
+from harness.report.compare_table import render_comparison
+from harness.report.compare_warnings import warnings
 from harness.store.csv_file import read_results
+
+_PERCENT = re.compile(r"\s*\+?(\d{1,9}(?:\.\d*)?|\.\d+)\s*%?\s*")
+
+
+def _percent(_: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (match := _PERCENT.fullmatch(text)):
+        message = f"{option.opts[0]} cannot be '{printable(text, 40)}'."
+        raise UsageError(message, "Give a percentage of 0 or more, such as 5, 2.5 or 5%.")
+    return float(match[1])
 
 
 @click.command()
 @click.argument("a", type=click.Path(path_type=Path))
 @click.argument("b", type=click.Path(path_type=Path))
+@click.option(
+    "--fail-on-regression",
+    metavar="PERCENT",
+    callback=_percent,
+    help="Exit with 1 when the whole interval of a scored row is more than this much slower.",
+)
+@click.option(
+    "--drift",
+    metavar="PERCENT",
+    callback=_percent,
+    help="How far unchanged code moves between runs. Default: 2% plus 0.2 us on a GPU, 20% on a CPU.",
+)
+@click.option("--markdown", "as_markdown", is_flag=True, help="Print Markdown, warnings included.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a row, and no table.")
-def compare(a: Path, b: Path, as_json: bool) -> None:
+def compare(
+    a: Path, b: Path, fail_on_regression: float | None, drift: float | None, as_markdown: bool, as_json: bool
+) -> None:
     """Show what changed from run A to run B.
 
     Each is a run folder, a results.csv or a results.jsonl. Exits with 1 when a row fails in B that did
     not fail in A.
     """
-    pairs = pair_up(_read(a), _read(b))
+    if as_json and as_markdown:
+        raise UsageError("--json and --markdown both print to stdout.", "Give one of them.")
+    pairs = pair_up(_read(a), _read(b), Limits(fail_on_regression, drift))
     if as_json:
         for pair in pairs:
-            click.echo(json.dumps(pair.to_dict()))
+            emit(json.dumps(pair.to_dict()) + "\n")
+    elif as_markdown:
+        emit(markdown(pairs))
     else:
         render_comparison(pairs, Console())
     for warning in warnings(pairs):
-        click.echo(f"warning: {warning}", err=True)
-    if any(pair.change is Change.NEWLY_FAILING for pair in pairs):
+        say(f"warning: {warning}")
+    if any(pair.fails for pair in pairs):
         click.get_current_context().exit(1)
 
 

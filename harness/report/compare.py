@@ -1,31 +1,22 @@
-"""What changed from one set of results to another."""
+"""What changed from one set of results to another. docs/compare.md has the method."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 from harness.core.result import Result, Status
 from harness.core.settings import Settings
-from harness.report.cells import (
-    VERDICT_STYLES,
-    GeometricMean,
-    count,
-    device_label,
-    duration,
-    figure,
-    one_line,
-    say,
-    show_table,
-    status_text,
-)
-from harness.report.table import MAX_TABLE_ROWS
+from harness.report.cells import GeometricMean
+from harness.stats import Ratio
 
-_MIN_EFFECT = 1 + Settings().min_effect_percent / 100
+_MIN_EFFECT_PERCENT = Settings().min_effect_percent
+# How far the time of unchanged code moves between runs, which no interval taken within a run can show.
+_GPU_DRIFT = 0.02
+_GPU_DRIFT_US = 0.2
+_CPU_DRIFT = 0.2
+_MAX_LOG = 700  # a file can hold any number, and exp overflows a little above this
 
 
 class Change(StrEnum):
@@ -44,12 +35,21 @@ class Change(StrEnum):
 
 
 @dataclass(frozen=True)
+class Limits:
+    """Without `regression_percent` no row is a regression. Without `drift_percent` the device decides."""
+
+    regression_percent: float | None = None
+    drift_percent: float | None = None
+
+
+@dataclass(frozen=True)
 class Pair:
     """One (problem, solution, case) in A and in B. At most one of them is missing."""
 
     key: tuple[str, str, str]
     a: Result | None
     b: Result | None
+    limits: Limits
 
     @property
     def change(self) -> Change:
@@ -64,122 +64,96 @@ class Pair:
         return Change.SAME_STATUS if self.a.status is self.b.status else Change.STATUS_CHANGED
 
     @property
+    def scored(self) -> bool:
+        return bool(self.a and self.b and self.a.scored and self.b.scored)
+
+    @property
     def time_ratio(self) -> float | None:
         """B's time over A's."""
-        if self.a and self.b and self.a.time_us and self.b.time_us:
-            return self.b.time_us / self.a.time_us
-        return None
+        log = _log_ratio(self.b.time_us, self.a.time_us) if self.a and self.b else None
+        return None if log is None else _exp(log)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Around `time_ratio`: the noise within both runs, plus the drift between them."""
+        if not self.a or not self.b or (ratio := self.time_ratio) is None:
+            return None
+        noise_a, noise_b = _noise(self.a), _noise(self.b)
+        if noise_a is None or noise_b is None:
+            return None
+        spread = math.hypot(noise_a, noise_b) + math.log1p(max(self._drift(self.a), self._drift(self.b)))
+        return _exp(math.log(ratio) - spread), _exp(math.log(ratio) + spread)
 
     @property
     def verdict(self) -> str | None:
-        """B against A, where both have an interval."""
-        a, b, ratio = _time_interval(self.a), _time_interval(self.b), self.time_ratio
-        if a is None or b is None or ratio is None:
+        """B against A, by the rule that judges a speedup."""
+        ratio, interval = self.time_ratio, self.interval
+        if ratio is None or interval is None:
             return None
-        if b[0] > a[1] and ratio > _MIN_EFFECT:
-            return "slower"
-        return "faster" if b[1] < a[0] and ratio < 1 / _MIN_EFFECT else "tie"
+        return Ratio(1 / ratio, 1 / interval[1], 1 / interval[0]).verdict(_MIN_EFFECT_PERCENT)
+
+    @property
+    def regression(self) -> bool | None:
+        """Whether even the low end of the interval is past the limit. None where that was not checked."""
+        limit = self.limits.regression_percent
+        if limit is None or not self.scored or (interval := self.interval) is None:
+            return None
+        return self.verdict == "slower" and interval[0] > 1 + limit / 100
+
+    @property
+    def fails(self) -> bool:
+        """Whether this row makes the command exit with 1."""
+        return self.change is Change.NEWLY_FAILING or bool(self.regression)
 
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = dict(zip(("problem", "solution", "case"), self.key, strict=True))
         values["change"] = self.change.value
-        for name in ("status", "time_us", "speedup", "device_name"):
+        for name in ("status", "time_us", "speedup", "device_name", "versions", "method"):
             values |= {f"{name}_a": getattr(self.a, name, None), f"{name}_b": getattr(self.b, name, None)}
-        ratio = self.time_ratio
-        return values | {"time_ratio": ratio and float(f"{ratio:.6g}"), "verdict": self.verdict}
+        low, high = self.interval or (None, None)
+        for name, ratio in (
+            ("time_ratio", self.time_ratio),
+            ("time_ratio_low", low),
+            ("time_ratio_high", high),
+        ):
+            values[name] = ratio and float(f"{ratio:.6g}")
+        return values | {"verdict": self.verdict, "regression": self.regression}
+
+    def _drift(self, result: Result) -> float:
+        if self.limits.drift_percent is not None:
+            return self.limits.drift_percent / 100
+        assert result.time_us
+        return _CPU_DRIFT if result.device == "cpu" else _GPU_DRIFT + _GPU_DRIFT_US / result.time_us
 
 
-def pair_up(a: Iterable[Result], b: Iterable[Result]) -> list[Pair]:
+def pair_up(a: Iterable[Result], b: Iterable[Result], limits: Limits) -> list[Pair]:
     """Rows are matched by key, and listed by problem, case and solution."""
     before, after = ({result.key: result for result in results} for results in (a, b))
     keys = sorted(before.keys() | after.keys(), key=lambda key: (key[0], key[2], key[1]))
-    return [Pair(key, before.get(key), after.get(key)) for key in keys]
+    return [Pair(key, before.get(key), after.get(key), limits) for key in keys]
 
 
 def mean_time_ratio(pairs: Iterable[Pair]) -> GeometricMean:
     """Over the rows that are scored and timed on both sides."""
     mean = GeometricMean()
     for pair in pairs:
-        if pair.a and pair.b and pair.a.scored and pair.b.scored:
+        if pair.scored:
             mean.add(pair.time_ratio)
     return mean
 
 
-def warnings(pairs: list[Pair]) -> list[str]:
-    """Reasons to doubt that a change is the solution's doing."""
-    both = [(pair.a, pair.b) for pair in pairs if pair.a and pair.b]
-    if not both:
-        return ["A and B have no row in common. Rows are matched by problem, solution and case."]
-    devices = {(device_label(a), device_label(b)) for a, b in both if _on_different_devices(a, b)}
-    return [f"A ran on {a} and B on {b}, so times differ with the hardware." for a, b in sorted(devices)]
+def _noise(result: Result) -> float | None:
+    """Half the logarithmic width of the speedup's interval, which is the only one that a result stores."""
+    width = _log_ratio(result.speedup_high, result.speedup_low)
+    return None if width is None else abs(width) / 2
 
 
-def render_comparison(pairs: list[Pair], console: Console) -> None:
-    shown = pairs
-    if len(pairs) > MAX_TABLE_ROWS:
-        notable = set(sorted(pairs, key=_importance)[:MAX_TABLE_ROWS])
-        shown = [pair for pair in pairs if pair in notable]
-    header = ("problem", "case", "  solution", "A", "B", "change")
-    show_table(console, header, [_cells(pair) for pair in shown], right=("A", "B"))
-    if len(shown) < len(pairs):
-        say(console, f"These are the {len(shown)} rows that changed most; --json prints all.", "dim")
-    changes = Counter(pair.change for pair in pairs)
-    verdicts = Counter(pair.verdict for pair in pairs)
-    counts = [f"{changes[change]} {change.label}" for change in Change if changes[change]]
-    say(console)
-    say(console, f"{count(len(pairs), 'row')}: {', '.join(counts)}")
-    if timed := [f"{verdicts[name]} {name}" for name in ("faster", "slower", "tie") if verdicts[name]]:
-        say(console, f"B against A: {', '.join(timed)}")
-    mean = mean_time_ratio(pairs)
-    if mean.value is None:
-        say(console, "No row is scored and timed in both.")
-    else:
-        rows = count(mean.count, "scored row")
-        say(console, f"Geometric mean change in time: {_percent(mean.value)} over {rows}")
+def _log_ratio(top: float | None, bottom: float | None) -> float | None:
+    """Other tools write 0 or -1 for what they did not measure."""
+    if top is None or bottom is None or min(top, bottom) <= 0:
+        return None
+    return math.log(top) - math.log(bottom)
 
 
-def _time_interval(result: Result | None) -> tuple[float, float] | None:
-    """The time with the relative uncertainty of the speedup, which is the interval that a result stores."""
-    if result and result.time_us and result.speedup and result.speedup_low and result.speedup_high:
-        reference = result.time_us * result.speedup
-        return reference / result.speedup_high, reference / result.speedup_low
-    return None
-
-
-def _on_different_devices(a: Result, b: Result) -> bool:
-    if a.device_name and b.device_name:
-        return a.device_name != b.device_name
-    return (a.device == "cpu") != (b.device == "cpu")
-
-
-def _importance(pair: Pair) -> tuple[int, float]:
-    ratio = pair.time_ratio or 1.0
-    return list(Change).index(pair.change), -max(ratio, 1 / ratio)
-
-
-def _percent(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}" if ratio < 10 else f"{figure(ratio)}x"
-
-
-def _cells(pair: Pair) -> list[Text]:
-    problem, solution, case = map(one_line, pair.key)
-    if pair.change is not Change.SAME_STATUS:
-        style = {Change.NEWLY_FAILING: "bold red", Change.FIXED: "green"}.get(pair.change, "")
-        change = Text(pair.change.label, style)
-    elif pair.time_ratio is not None:
-        text = f"{_percent(pair.time_ratio)} {pair.verdict or ''}".rstrip()
-        change = Text(text, VERDICT_STYLES.get(pair.verdict, ""))
-    else:
-        change = Text()
-    return [Text(problem), Text(case), Text(f"  {solution}"), _side(pair.a), _side(pair.b), change]
-
-
-def _side(result: Result | None) -> Text:
-    """A bare time means that the row passed."""
-    if result is None:
-        return Text("-")
-    if result.time_us is None:
-        return status_text(result.status)
-    if result.status is Status.PASS:
-        return Text(duration(result.time_us))
-    return Text.assemble(status_text(result.status), f" {duration(result.time_us)}")
+def _exp(log: float) -> float:
+    return math.exp(max(-_MAX_LOG, min(log, _MAX_LOG)))
