@@ -152,6 +152,10 @@ def test_a_difference_is_told_once_on_stderr_and_in_markdown(compare, fields, wa
     assert warning in compare(a, b, "--markdown").stdout.replace("`", "")
 
 
+def test_a_no_break_space_is_no_other_gpu(compare):
+    assert compare([row("s")], [row("s", device_name="GPU\xa0A")]).stderr == ""
+
+
 def test_a_file_without_versions_or_method_gives_no_warning(compare):
     done = compare(SAMPLE, [replace(result, **RECORDED) for result in read_results(SAMPLE)])
     assert (done.exit_code, done.stderr) == (0, "")

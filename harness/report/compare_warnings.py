@@ -25,14 +25,19 @@ def _differences(a: Result, b: Result) -> Iterator[tuple[str, str, str]]:
     if (a.device == "cpu") != (b.device == "cpu"):
         yield _DEVICES, device_label(a), device_label(b)
         return  # versions and method differ too, for that reason alone
-    if a.device_name and b.device_name and a.device_name != b.device_name:
+    if _differ(a.device_name, b.device_name):
         yield _DEVICES, device_label(a), device_label(b)
     if a.versions and b.versions:
         ours, theirs = _versions(a.versions), _versions(b.versions)
         if names := [name for name in ours if name in theirs and ours[name] != theirs[name]]:
             yield _VERSIONS, " ".join(ours[name] for name in names), " ".join(theirs[name] for name in names)
-    if a.method and b.method and a.method != b.method:
-        yield _METHODS, a.method, b.method
+    if _differ(a.method, b.method):
+        yield _METHODS, str(a.method), str(b.method)
+
+
+def _differ(a: str | None, b: str | None) -> bool:
+    """By words, since copied text may have gained no-break spaces."""
+    return bool(a and b and a.split() != b.split())
 
 
 def _versions(text: str) -> dict[str, str]:
