@@ -1,6 +1,8 @@
 """Skips what this machine cannot run, and keeps tests out of the user's build cache."""
 
 import functools
+import importlib.util
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,8 +14,16 @@ from harness.system.toolchain import NO_NVCC, find_toolchain
 pytest.register_assert_rewrite("scenarios")
 
 
+def _find_chromium() -> str | None:
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
 @functools.cache
 def _lacking(marker: str) -> str | None:
+    if marker == "browser":
+        if not importlib.util.find_spec("playwright"):
+            return "driving a browser needs playwright, from the `dev` extra"
+        return None if _find_chromium() else "no Chromium on PATH; on Debian: apt-get install chromium"
     if marker == "gpu":
         return None if visible_gpus() else "no NVIDIA GPU is visible"
     return None if find_toolchain().nvcc else NO_NVCC
@@ -21,9 +31,14 @@ def _lacking(marker: str) -> str | None:
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        for marker in ("gpu", "nvcc"):
+        for marker in ("browser", "gpu", "nvcc"):
             if item.get_closest_marker(marker) and (reason := _lacking(marker)):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def chromium_path() -> str | None:
+    return _find_chromium()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -143,6 +143,8 @@ def test_a_bare_run_prints_a_table_and_keeps_a_run_folder(root):
     assert "\x1b" not in done.stdout + done.stderr and "chatter" not in done.stdout + done.stderr
     (folder,) = (root / "results").iterdir()
     assert record(folder)["state"] == "finished"
+    assert f"Report: results/{folder.name}/report.html" in done.stderr
+    assert '"right"' in (folder / "report.html").read_text()
     again = cli("-o", folder)
     assert again.returncode == 2 and "--resume" in again.stderr
 
@@ -185,9 +187,17 @@ def test_an_interrupted_run_shows_its_rows_and_resumes(root, stop):
     (folder,) = (root / "results").iterdir()
     assert process.returncode == 130 and record(folder)["state"] == "interrupted"
     assert "right" in table and f"--resume -o results/{folder.name}" in rest
+    assert "its state is <b>interrupted</b>" in (folder / "report.html").read_text()
 
     write(root / "solutions/double/slow.py", RIGHT)
     assert statuses(cli("--resume", "--json").stdout) == [("right", "pass"), ("slow", "pass")]
+
+
+def test_a_report_that_cannot_be_written_only_warns(root):
+    (root / "out/report.html").mkdir(parents=True)
+    done = cli("-o", "out")
+    assert done.returncode == 0 and record(root / "out")["state"] == "finished"
+    assert "warning: report.html was not written" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_reader_that_leaves_does_not_stop_the_run(root):

@@ -67,3 +67,4 @@ def test_the_installed_command_runs_a_bundled_solution(
     rows = [json.loads(line) for line in printed.splitlines()]
     assert ("triton_row", "triton", "pass") in {(r["solution"], r["backend"], r["status"]) for r in rows}
     assert list(elsewhere.glob("results/*/results.csv"))
+    assert list(elsewhere.glob("results/*/report.html"))  # its template, styles and scripts are in the wheel

@@ -16,6 +16,7 @@ _COMMANDS = {
     "run": "harness.cli.run:run",
     "check": "harness.cli.check:check",
     "compare": "harness.cli.compare:compare",
+    "report": "harness.cli.report:report",
     "audit": "harness.cli.audit:audit",
     "list": "harness.cli.listing:listing",
     "init": "harness.cli.init:init",

@@ -12,7 +12,7 @@ from harness.cli.progress import Display
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
 from harness.report.table import render_results
-from harness.store.run_folder import RunFolder
+from harness.store.run_folder import REPORT, RunFolder
 
 
 def evaluate_and_show(
@@ -37,14 +37,18 @@ def evaluate_and_show(
             run.execute(display.on_event)
     except KeyboardInterrupt:
         _show(run.folder, display)
+        write_report(run.folder)
         resume = f"{program()} {command} --resume -o {shlex.quote(shorten(run.folder.path))}"
         say(f"Interrupted. Finished results are kept; to do the rest: {resume}")
         return INTERRUPTED
     except KernelgaugeError:
         if display.started:
             _show(run.folder, display)
+        if len(run.folder):  # else the folder may have been discarded
+            write_report(run.folder)
         raise
     _show(run.folder, display)
+    write_report(run.folder)
     return exit_code(run.folder.results())
 
 
@@ -52,6 +56,21 @@ def exit_code(results: Iterable[Result]) -> int:
     """The gravest of the rows: a fault of the machine, then of a problem, then of a candidate."""
     codes = {Status.HARNESS_ERROR: MachineError.exit_code, Status.PROBLEM_ERROR: UsageError.exit_code}
     return max((codes.get(result.status, int(result.failed)) for result in results), default=0)
+
+
+def write_report(folder: RunFolder) -> None:
+    """The results are safe by now, so nothing that goes wrong here may change how the run ends."""
+    path = folder.path / REPORT
+    try:
+        from harness.report.html.page import write_page
+
+        write_page(path, folder.results, folder.record, folder.path, folder.path.resolve().name)
+    except (Exception, KeyboardInterrupt) as error:
+        cause = error.message if isinstance(error, KernelgaugeError) else f"{error!r}."
+        again = f"{program()} report {shlex.quote(shorten(folder.path))}"
+        say(f"warning: {REPORT} was not written: {cause} The results are kept; to try again: {again}")
+    else:
+        say(f"Report: {shorten(path)}")
 
 
 def _show(folder: RunFolder, display: Display) -> None:

@@ -1,4 +1,4 @@
-"""A run's folder: run.json, results.jsonl, results.csv and logs/.
+"""A run's folder: run.json, results.jsonl, results.csv, report.html and logs/.
 
 results.jsonl is the record. results.csv follows it, and is made again from it on resuming.
 """
@@ -25,6 +25,9 @@ from harness.store.csv_file import csv_header, csv_line
 Key = tuple[str, str, str]
 
 _RECORD, _JSONL, _CSV, _LOCK = "run.json", "results.jsonl", "results.csv", ".lock"
+REPORT = "report.html"
+RESULT_FILES = (_JSONL, _CSV)
+RUN_FILES = (_RECORD, *RESULT_FILES)
 _DATED_NAME = re.compile(r"(\d{4}-\d\d-\d\d_\d{6})(?:-(\d+))?")
 _START_AGAIN = "Start a new run, without --resume."
 
@@ -53,7 +56,7 @@ class RunFolder:
     def create(cls, path: Path, command: Mapping[str, Any], settings: Mapping[str, Any]) -> "RunFolder":
         _make_folder(path, exist_ok=True)
         folder = cls(path)
-        if held := [name for name in (_RECORD, _JSONL, _CSV) if os.path.lexists(path / name)]:
+        if held := [name for name in RUN_FILES if os.path.lexists(path / name)]:
             folder.release()
             if _RECORD in held:
                 hint = "Pass --resume to continue it, or name another folder with -o."
@@ -154,7 +157,7 @@ class RunFolder:
     def discard(self) -> None:
         """Removes the files of a run that never began, so that its folder can be used again."""
         with contextlib.suppress(OSError):
-            for name in (_RECORD, _JSONL, _CSV):
+            for name in RUN_FILES:
                 (self.path / name).unlink(missing_ok=True)
         self.release()
         with contextlib.suppress(OSError):
@@ -212,6 +215,20 @@ def new_dated_folder(parent: Path) -> Path:
 def dated_runs(parent: Path) -> list[Path]:
     """The runs that `new_dated_folder` named, oldest first."""
     return [path for _, _, path in _dated(parent) if (path / _RECORD).is_file()]
+
+
+def newest_run(parent: Path) -> Path | None:
+    """The run that started last, whatever its name."""
+    runs = []
+    for path in parent.glob(f"*/{_RECORD}"):
+        with contextlib.suppress(UsageError, OSError):
+            runs.append((str(_read_record(path).get("started", "")), path.stat().st_mtime_ns, path.parent))
+    return max(runs)[-1] if runs else None
+
+
+def stored_record(folder: Path) -> dict[str, Any]:
+    """A folder's run.json, read without the lock. Empty if it has none."""
+    return _read_record(folder / _RECORD) if (folder / _RECORD).is_file() else {}
 
 
 def prune(parent: Path, keep: int) -> None:
