@@ -15,6 +15,7 @@ from harness.core.version import __version__
 _COMMANDS = {
     "run": "harness.cli.run:run",
     "check": "harness.cli.check:check",
+    "sweep": "harness.cli.sweep:sweep",
     "compare": "harness.cli.compare:compare",
     "report": "harness.cli.report:report",
     "audit": "harness.cli.audit:audit",
