@@ -12,10 +12,13 @@ from harness.core.errors import KernelgaugeError, UsageError, suggest
 from harness.core.records import Candidate
 from harness.core.result import Result
 from harness.core.settings import Settings
+from harness.discover.axis import read_variables
+from harness.discover.backend import guess_backend
 from harness.discover.workspace import Workspace, find_root, load_config
 from harness.engine import pipeline
 from harness.engine.events import Event
 from harness.store.run_folder import RunFolder, dated_runs, new_dated_folder, prune
+from harness.system.gpus import choose_gpu
 from harness.system.paths import PACKAGE, cache_root
 
 PathLike = str | os.PathLike[str]
@@ -72,6 +75,7 @@ class Request:
     flags: Mapping[str, Any] = field(default_factory=dict)
     output: Path | None = None
     resume: bool = False
+    axes: Mapping[str, list[int]] | None = None  # only for a sweep
 
 
 @dataclass(frozen=True)
@@ -101,11 +105,14 @@ def open_run(request: Request) -> Run:
     """Checks the request in full before anything is written."""
     if request.resume:
         return _reopen(request)
-    workspace = Workspace(request.root, load_config(request.root, request.config), request.flags)
+    workspace = Workspace(
+        request.root, load_config(request.root, request.config), request.flags, request.axes
+    )
     request = _anchored(request, workspace)
     candidates = _select(request, workspace)
     path = request.output or new_dated_folder(_default_parent(request))
-    folder = RunFolder.create(path.absolute(), _describe(request, workspace), asdict(workspace.settings))
+    command = _describe(request, workspace, candidates)
+    folder = RunFolder.create(path.absolute(), command, asdict(workspace.settings))
     if request.output is None and request.command == "check":
         prune(path.parent, KEPT_CHECKS)
     return Run(workspace, candidates, folder)
@@ -141,13 +148,37 @@ def _anchored(request: Request, workspace: Workspace) -> Request:
 
 
 def _select(request: Request, workspace: Workspace) -> list[Candidate]:
+    if workspace.axes is not None:
+        return _select_for_sweep(request.targets, workspace)
     if request.reference is None:
         return workspace.select(request.targets)
     return workspace.loose(Path(request.reference), [Path(target) for target in request.targets])
 
 
-def _describe(request: Request, workspace: Workspace) -> dict[str, Any]:
+def _select_for_sweep(targets: tuple[str, ...], workspace: Workspace) -> list[Candidate]:
+    """A whole problem brings its baselines, and on a GPU leaves out the solutions that run on the CPU."""
+    if not targets:
+        raise UsageError("A sweep needs a problem.", f"Name one of: {', '.join(workspace.problem_names())}.")
+    candidates = workspace.select(targets)
+    problem = candidates[0].problem
+    if any(each.problem is not problem for each in candidates):
+        raise UsageError("A sweep covers one problem.", "Name it, or some of its solutions.")
+    if problem.name.lower() not in (target.rstrip("/").lower() for target in targets):
+        return candidates
+    if choose_gpu(workspace.settings.device):
+        on_gpu = (
+            each for each in candidates if guess_backend(each.path.read_text(errors="replace")) != "cpp"
+        )
+        candidates = list(on_gpu) or candidates
+    return candidates + ([] if workspace.settings.baselines else workspace.baselines(problem))
+
+
+def _describe(request: Request, workspace: Workspace, candidates: list[Candidate]) -> dict[str, Any]:
     """The `command` entry of run.json: all that --resume needs."""
+    problem, sweep = candidates[0].problem, None
+    if problem.axis:
+        points = {case.name: case.variables[problem.axis] for case in problem.cases}
+        sweep = {"axis": problem.axis, "points": points, "options": workspace.axes}
     return {
         "name": request.command,
         "root": str(workspace.root),
@@ -155,6 +186,7 @@ def _describe(request: Request, workspace: Workspace) -> dict[str, Any]:
         "targets": list(request.targets),
         "config": workspace.config,
         "flags": workspace.flags,
+        "sweep": sweep,
     }
 
 
@@ -167,11 +199,12 @@ def _recall(folder: RunFolder, root: Path | None) -> tuple[Request, Workspace]:
         request = Request(command["name"], reference, tuple(map(str, command["targets"])))
         config, flags = check_settings(command["config"], origin), check_settings(command["flags"], origin)
         root = root or Path(command["root"])
+        axes = read_variables(sweep["options"], origin) if (sweep := command.get("sweep")) else None
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{origin} does not say what was run.", "Start a new run.") from None
     if not root.is_dir():
         raise UsageError(f"The workspace {root} does not exist.", "Say where it is with --root.")
-    return request, Workspace(root, config, flags)
+    return request, Workspace(root, config, flags, axes)
 
 
 def _reopen(request: Request) -> Run:
@@ -179,7 +212,10 @@ def _reopen(request: Request) -> Run:
     try:
         recorded, before = _recall(folder, request.root)
         config = before.config if request.config is None else load_config(before.root, request.config)
-        workspace = Workspace(before.root, config, {**before.flags, **request.flags})
+        if (request.axes is None) != (before.axes is None) or (request.axes and request.axes != before.axes):
+            hint = f"Resume it with `{recorded.command} --resume`, and no --axis."
+            raise UsageError(f"{folder.path} was run on other cases.", hint)
+        workspace = Workspace(before.root, config, {**before.flags, **request.flags}, before.axes)
         asked = _anchored(request, workspace) if request.targets or request.reference else recorded
         if asked.reference != recorded.reference:
             what = recorded.reference or "a workspace's problems"
@@ -193,7 +229,7 @@ def _reopen(request: Request) -> Run:
         folder.forget(lambda key: key[0] in cases and key[2] not in cases[key[0]])
         if recorded.targets:  # none means everything, which holds the new ones too
             recorded = replace(recorded, targets=tuple(dict.fromkeys(recorded.targets + asked.targets)))
-        command, settings = _describe(recorded, workspace), asdict(workspace.settings)
+        command, settings = _describe(recorded, workspace, candidates), asdict(workspace.settings)
         folder.update(state="running", ended=None, command=command, settings=settings)
     except BaseException:
         folder.release()

@@ -1,4 +1,4 @@
-"""What `run` and `check` share: carrying out a request, showing it, and choosing the exit code."""
+"""What `run`, `check` and `sweep` share: carrying out a request, showing it, and choosing the exit code."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -9,8 +9,10 @@ from harness.api import Request, open_run
 from harness.cli.options import read_flags
 from harness.cli.output import INTERRUPTED, emit, make_console, program, say, shorten, warn_of_orphans
 from harness.cli.progress import Display
+from harness.cli.sweep_files import write_sweep_files
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
+from harness.report.sweep import render_sweep
 from harness.report.table import render_results
 from harness.store.run_folder import REPORT, RunFolder
 
@@ -27,6 +29,7 @@ def evaluate_and_show(
         flags=read_flags(options),
         output=options["output"],
         resume=options["resume"],
+        axes=options.get("axes"),
     )
     run = open_run(request)
     if command == "run":
@@ -76,12 +79,17 @@ def write_report(folder: RunFolder) -> None:
 def _show(folder: RunFolder, display: Display) -> None:
     if len(folder) == 0:
         return
+    sweep = folder.record["command"].get("sweep")
     if display.as_json:
         for result in folder.results():  # adds the rows that a resumed run already had
             display.print_json(result)
     else:
         console = make_console()
         with console.capture() as table:
-            render_results(folder.results(), console, Path(shorten(folder.path)))
+            if sweep:
+                render_sweep(folder.results(), sweep, console)
+            render_results(folder.results(), console, Path(shorten(folder.path)), table_too=not sweep)
         emit(table.get())
     say(f"Results: {shorten(folder.path)}")
+    if sweep:
+        write_sweep_files(folder, sweep)

@@ -31,6 +31,7 @@ class Problem:
     settings: Settings
     content_hash: str
     fault: str | None = None  # what its text alone shows to be wrong
+    axis: str | None = None  # the variable that the cases of a sweep differ in
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,13 +12,23 @@ from harness.core.errors import UsageError, suggest
 from harness.core.records import Case, Problem, digest
 from harness.core.settings import RUN_WIDE, Settings
 from harness.core.text import read_source
+from harness.discover import axis
 
 MAX_CASES = 1000
-_OWN_KEYS = ("description", "shapes", "dtypes")
+_OWN_KEYS = ("description", "shapes", "dtypes", "sweep")
 
 
-def read_problem(name: str, reference: Path, config: Mapping[str, Any], flags: Mapping[str, Any]) -> Problem:
-    """A problem.yaml belongs to the reference.py beside it, and to no other file."""
+def read_problem(
+    name: str,
+    reference: Path,
+    config: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    axes: Mapping[str, list[int]] | None = None,
+) -> Problem:
+    """A problem.yaml belongs to the reference.py beside it, and to no other file.
+
+    With `axes`, even empty, the cases are the points of the problem's sweep, in its first dtype.
+    """
     source = read_source(reference)
     beside = (reference.with_name("problem.yaml"), reference.with_name("problem.yml"))
     path = next((path for path in beside if path.is_file() and reference.name == "reference.py"), None)
@@ -27,9 +37,14 @@ def read_problem(name: str, reference: Path, config: Mapping[str, Any], flags: M
     if run_wide := sorted(own.keys() & RUN_WIDE):
         raise UsageError(f"{path}: '{run_wide[0]}' applies to a whole run.", "Move it to a config file.")
     cases = _read_cases(values, source, path) if path else (Case(),)
+    in_file, swept = axis.read_variables(values.get("sweep") or {}, str(path)), None
+    if axes is not None:
+        sweep = axis.plan(in_file, axes, name)
+        points = {"shapes": sweep.shapes(), "dtypes": cases[0].dtype}
+        cases, swept = _read_cases(points, source, path or reference), sweep.axis
     settings = Settings(**{**config, **own, **flags})
     return Problem(
-        name, reference.absolute(), cases, settings, digest(source, values), _fault(source, reference)
+        name, reference.absolute(), cases, settings, digest(source, values), _fault(source, reference), swept
     )
 
 

@@ -19,9 +19,17 @@ class Workspace:
     """A folder with problems/, solutions/ and configs/, and the settings that apply in it.
 
     With no `root` it is the current folder if that has problems/, else the bundled one.
+    With `axes`, a problem's cases are the points of its sweep.
     """
 
-    def __init__(self, root: Path | None, config: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        root: Path | None,
+        config: Mapping[str, Any],
+        flags: Mapping[str, Any],
+        axes: Mapping[str, list[int]] | None = None,
+    ) -> None:
+        self.axes = axes
         self.root = find_root(root)
         self.config = dict(config)
         self.flags = dict(flags)
@@ -38,7 +46,7 @@ class Workspace:
         reference = Path(os.path.abspath(path / "reference.py" if path.is_dir() else path))
         if reference not in self._problems:
             name = reference.parent.name if reference.name == "reference.py" else reference.stem
-            self._problems[reference] = read_problem(name, reference, self.config, self.flags)
+            self._problems[reference] = read_problem(name, reference, self.config, self.flags, self.axes)
         return self._problems[reference]
 
     def solutions(self, problem: Problem) -> list[Candidate]:

@@ -32,7 +32,9 @@ _BUILT = "built: compiled, but not run on this machine."
 _ON_CPU = "cpu: timed against the reference on the CPU, which says nothing about a GPU."
 
 
-def render_results(results: Iterable[Result], console: Console, folder: Path | None = None) -> None:
+def render_results(
+    results: Iterable[Result], console: Console, folder: Path | None = None, table_too: bool = True
+) -> None:
     """Reads `results` once, in bounded memory. `folder` is the run's, to complete the paths of logs."""
     tally = _Tally()
     for result in results:
@@ -41,9 +43,9 @@ def render_results(results: Iterable[Result], console: Console, folder: Path | N
     if not total:
         say(console, "No results.")
         return
-    if total <= MAX_TABLE_ROWS:
+    if table_too and total <= MAX_TABLE_ROWS:
         _show_rows(tally.rows, console)
-    else:
+    elif table_too:
         say(console, f"The table is left out past {MAX_TABLE_ROWS} rows; results.csv has all {total}.")
     for note in tally.notes:
         console.print(Text(note, "dim"))

@@ -5,3 +5,6 @@ shapes:
   - {rows: 4096, cols: 4096}
   - {rows: 4096, cols: 12672}
 dtypes: [float32]
+sweep:
+  rows: 4096
+  cols: 256:12672:128

@@ -1,0 +1,25 @@
+"""Writes a sweep's CSV and plot into its run folder."""
+
+import csv
+from collections.abc import Mapping
+from typing import Any
+
+from harness.cli.output import say, shorten
+from harness.report.sweep import draw, lines_of
+from harness.store.csv_cells import guard
+from harness.store.run_folder import RunFolder
+
+
+def write_sweep_files(folder: RunFolder, sweep: Mapping[str, Any]) -> None:
+    lines = lines_of(folder.results(), sweep)
+    table, plot = folder.path / "sweep.csv", folder.path / "sweep.png"
+    with table.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(
+            map(guard, [sweep["axis"], *(f"{line.name} on {line.device}, GB/s" for line in lines)])
+        )
+        for at in sorted(sweep["points"].values()):
+            rates = (line.points.get(at) for line in lines)
+            writer.writerow([at, *(f"{rate:.6g}" if isinstance(rate, float) else "" for rate in rates)])
+    draw(folder.results(), sweep).savefig(plot, dpi=120)
+    say(f"Sweep: {shorten(table)}, {shorten(plot)}")
