@@ -26,9 +26,22 @@ MAX_TABLE_ROWS = 300
 MAX_FAILURES = 20
 _MAX_MESSAGE_LINES = 12
 _MAX_CASES_NAMED = 4
-_HEADER = ("problem", "case", "  solution", "back end", "status", "time", "reference", "speedup", "GB/s")
+_LAUNCH_BOUND_RATIO = 2
+_HEADER = (
+    "problem",
+    "case",
+    "  solution",
+    "back end",
+    "status",
+    "time",
+    "reference",
+    "speedup",
+    "GB/s",
+    "wall",
+)
 _INTERPRETED = "interpreted: checked in Triton's interpreter; not timed, not yet run on a GPU."
 _BUILT = "built: compiled, but not run on this machine."
+_LAUNCH_BOUND = "wall: the speedup of calls back to back, shown where a call is bound by its launch."
 _ON_CPU = "cpu: timed against the reference on the CPU, which says nothing about a GPU."
 
 
@@ -135,6 +148,8 @@ class _Tally:
             self.notes[_INTERPRETED] = None
         elif result.device == "cpu" and result.time_us is not None:
             self.notes[_ON_CPU] = None
+        if _launch_bound_speedup(result):
+            self.notes[_LAUNCH_BOUND] = None
         if result.problem_flaw and len(self.notes) < MAX_FAILURES:
             flaw = (
                 f"{result.problem} [{result.case}] cannot judge, so it is not scored: {result.problem_flaw}."
@@ -166,7 +181,7 @@ def _show_rows(results: list[Result], console: Console) -> None:
             if best:
                 marked.add(device_label(result))
             rows.append(_cells(result, best))
-    show_table(console, _HEADER, rows, right=("time", "reference", "GB/s"))
+    show_table(console, _HEADER, rows, right=("time", "reference", "GB/s", "wall"))
     if any(result.scored and result.speedup is not None for result in results):
         say(console, "* the best scored solution of its case", "dim")
 
@@ -182,7 +197,16 @@ def _cells(result: Result, best: bool) -> list[Text]:
         Text(duration(result.reference_time_us)),
         _speedup(result),
         Text(figure(result.gbps)),
+        Text(f"{figure(wall)}x" if (wall := _launch_bound_speedup(result)) else ""),
     ]
+
+
+def _launch_bound_speedup(result: Result) -> float | None:
+    """The speedup on the wall clock, for a call that leaves the GPU idle most of that time."""
+    if result.device == "cpu" or not (result.time_us and result.wall_us and result.reference_wall_us):
+        return None
+    bound = result.wall_us > _LAUNCH_BOUND_RATIO * result.time_us
+    return result.reference_wall_us / result.wall_us if bound else None
 
 
 def _speedup(result: Result) -> Text:
