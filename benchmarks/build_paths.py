@@ -29,12 +29,11 @@ from _common import (
 )
 from _sass import differing, read_kernels
 
-from harness.core.records import Candidate, digest
-from harness.core.text import read_source
-from harness.discover.backend import guess_backend
+from harness.core.records import Candidate
+from harness.discover.backend import guess_file_backend
 from harness.discover.workspace import Workspace, load_config
 from harness.engine.building import prepare
-from harness.engine.job import Job
+from harness.engine.job import read_job
 from harness.engine.session import Session
 
 _COMPARING_SHARE = 0.08  # of the time limit, kept back from the runs
@@ -84,9 +83,7 @@ def kernels_of(candidate: Candidate, session: Session, deadline: Deadline) -> Ke
     """The file's kernels, or why they are unknown. Its build stage is replayed to name its libraries."""
     if not deadline.left:
         return "out of time"
-    source = read_source(candidate.path)
-    job = Job(candidate, list(candidate.problem.cases), source, digest(source), "triton" in source)
-    prepare(job, session)
+    job = prepare(read_job(candidate), session)
     libraries = [build.reply.get("library") for build in job.builds]
     if not libraries or not all(libraries):
         return "no library"
@@ -141,7 +138,7 @@ def main() -> int:
     candidates = {
         f"{each.problem.name}/{each.name}": each
         for each in workspace.select([])
-        if guess_backend(each.path.read_text(errors="replace")) not in ("triton", "torch")
+        if guess_file_backend(each.path) not in ("triton", "torch")
     }
     if not candidates:
         parser.error(f"{root} has no C++ or CUDA solutions")

@@ -20,7 +20,7 @@ import _kernelbench
 from _common import Row, begin, build_runtime, evaluate, make_parser, ratio, read_rows, report, unused
 
 from harness.core.records import Candidate
-from harness.discover.backend import guess_backend
+from harness.discover.backend import guess_file_backend
 from harness.discover.workspace import Workspace
 
 _MEMORY_SHARE = 0.85
@@ -47,7 +47,7 @@ def describe_files(candidates: Sequence[Candidate]) -> list[_kernelbench.File]:
             name=f"{each.problem.name}/{each.name}",
             reference=each.problem.reference,
             path=each.path,
-            backend="triton" if "triton" in guess_backend(each.path.read_text(errors="replace")) else "cuda",
+            backend="triton" if "triton" in guess_file_backend(each.path) else "cuda",
             input_bytes=sizes[each.problem.reference],
         )
         for each in candidates

@@ -13,13 +13,13 @@ from harness.core.records import Candidate
 from harness.core.result import Result
 from harness.core.settings import Settings
 from harness.discover.axis import read_variables
-from harness.discover.backend import guess_backend
-from harness.discover.workspace import Workspace, find_root, load_config
+from harness.discover.backend import guess_file_backend
+from harness.discover.workspace import Workspace, load_config, results_folder
 from harness.engine import pipeline
 from harness.engine.events import Event
 from harness.store.run_folder import RunFolder, dated_runs, new_dated_folder, prune
 from harness.system.gpus import choose_gpu
-from harness.system.paths import PACKAGE, cache_root
+from harness.system.paths import cache_root
 
 PathLike = str | os.PathLike[str]
 
@@ -119,10 +119,7 @@ def open_run(request: Request) -> Run:
 
 
 def _default_parent(request: Request) -> Path:
-    if request.command == "check":
-        return cache_root() / "checks"
-    root = find_root(request.root)
-    return (Path.cwd() if root.is_relative_to(PACKAGE) else root) / "results"
+    return cache_root() / "checks" if request.command == "check" else results_folder(request.root)
 
 
 def _anchored(request: Request, workspace: Workspace) -> Request:
@@ -166,10 +163,7 @@ def _select_for_sweep(targets: tuple[str, ...], workspace: Workspace) -> list[Ca
     if problem.name.lower() not in (target.rstrip("/").lower() for target in targets):
         return candidates
     if choose_gpu(workspace.settings.device):
-        on_gpu = (
-            each for each in candidates if guess_backend(each.path.read_text(errors="replace")) != "cpp"
-        )
-        candidates = list(on_gpu) or candidates
+        candidates = [each for each in candidates if guess_file_backend(each.path) != "cpp"] or candidates
     return candidates + ([] if workspace.settings.baselines else workspace.baselines(problem))
 
 

@@ -9,13 +9,12 @@ from rich.console import Console
 
 from harness.cli.output import emit, say
 from harness.core.errors import UsageError
-from harness.core.result import Result
 from harness.core.text import printable
 from harness.report.compare import Limits, pair_up
 from harness.report.compare_markdown import markdown
 from harness.report.compare_table import render_comparison
 from harness.report.compare_warnings import warnings
-from harness.store.csv_file import read_results
+from harness.store.csv_file import require_results
 
 _PERCENT = re.compile(r"\s*\+?(\d{1,9}(?:\.\d*)?|\.\d+)\s*%?\s*")
 
@@ -56,7 +55,7 @@ def compare(
     """
     if as_json and as_markdown:
         raise UsageError("--json and --markdown both print to stdout.", "Give one of them.")
-    pairs = pair_up(_read(a), _read(b), Limits(fail_on_regression, drift))
+    pairs = pair_up(require_results(a), require_results(b), Limits(fail_on_regression, drift))
     if as_json:
         for pair in pairs:
             emit(json.dumps(pair.to_dict()) + "\n")
@@ -68,9 +67,3 @@ def compare(
         say(f"warning: {warning}")
     if any(pair.fails for pair in pairs):
         click.get_current_context().exit(1)
-
-
-def _read(path: Path) -> list[Result]:
-    if not (results := read_results(path)):
-        raise UsageError(f"{path} holds no results.", "Name a run that finished at least one row.")
-    return results

@@ -9,8 +9,8 @@ import click
 from harness.cli.options import json_option, root_option
 from harness.cli.output import emit, print_columns, shorten, warn_of_orphans
 from harness.core.errors import UsageError, suggest
-from harness.core.text import printable, read_source
-from harness.discover.backend import guess_backend
+from harness.core.text import printable
+from harness.discover.backend import guess_file_backend
 
 if TYPE_CHECKING:
     from harness.discover.workspace import Workspace
@@ -54,14 +54,12 @@ def _describe(workspace: "Workspace", name: str) -> dict[str, Any]:
         "reference": str(problem.reference),
         "cases": [case.name for case in problem.cases],
         "solutions": [
-            {"name": each.name, "role": each.role, "backend": _backend(each.path), "file": str(each.path)}
+            {
+                "name": each.name,
+                "role": each.role,
+                "backend": guess_file_backend(each.path),
+                "file": str(each.path),
+            }
             for each in workspace.solutions(problem) + workspace.baselines(problem)
         ],
     }
-
-
-def _backend(path: Path) -> str:
-    try:
-        return guess_backend(read_source(path))
-    except UsageError:
-        return "unreadable"

@@ -30,12 +30,10 @@ def report(runs: tuple[Path, ...], output: Path | None, root: Path | None) -> No
 
 
 def _newest(root: Path | None) -> Path:
-    from harness.discover.workspace import find_root
+    from harness.discover.workspace import results_folder
     from harness.store.run_folder import newest_run
-    from harness.system.paths import PACKAGE
 
-    workspace = find_root(root)
-    parent = (Path.cwd() if workspace.is_relative_to(PACKAGE) else workspace) / "results"
+    parent = results_folder(root)
     if (run := newest_run(parent)) is None:
         raise UsageError(f"{parent} holds no run.", "Name a run folder, a CSV or a .jsonl.")
     return run
@@ -43,11 +41,10 @@ def _newest(root: Path | None) -> Path:
 
 def _write(run: Path, output: Path | None) -> Path:
     from harness.report.html.page import write_page
-    from harness.store.csv_file import read_results
+    from harness.store.csv_file import require_results
     from harness.store.run_folder import REPORT, RESULT_FILES, RUN_FILES
 
-    if not (results := read_results(run)):
-        raise UsageError(f"{run} holds no results.", "Name a run that finished at least one row.")
+    results = require_results(run)
     folder = run if run.is_dir() else run.parent
     # Another CSV that lies in a run folder is not described by that folder's run.json.
     whole_run = run.is_dir() or run.name in RESULT_FILES

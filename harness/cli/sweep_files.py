@@ -21,5 +21,5 @@ def write_sweep_files(folder: RunFolder, sweep: Mapping[str, Any]) -> None:
         for at in sorted(sweep["points"].values()):
             rates = (line.points.get(at) for line in lines)
             writer.writerow([at, *(f"{rate:.6g}" if isinstance(rate, float) else "" for rate in rates)])
-    draw(folder.results(), sweep).savefig(plot, dpi=120)
+    draw(lines, sweep).savefig(plot, dpi=120)
     say(f"Sweep: {shorten(table)}, {shorten(plot)}")

@@ -117,3 +117,8 @@ class Finding(Exception):
 
     def to_fields(self) -> dict[str, Any]:
         return {"status": self.status.value, "reason": self.reason, "message": self.message, **self.details}
+
+    @classmethod
+    def from_fields(cls, values: Mapping[str, Any]) -> "Finding":
+        """The inverse of `to_fields`, for what the harness wrote. A worker's fields need checking first."""
+        return cls(Status(values["status"]), **{name: values[name] for name in values if name != "status"})

@@ -2,6 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
+
+from harness.core.errors import UsageError
+from harness.core.text import read_source
 
 
 def name_backend(kinds: Iterable[str]) -> str:
@@ -16,3 +20,10 @@ def guess_backend(source: str) -> str:
     if re.search(r"^\s*(from\s+|import\s+([\w. ]+,\s*)*)triton\b", source, re.M):
         kinds.append("triton")
     return name_backend(kinds)
+
+
+def guess_file_backend(path: Path) -> str:
+    try:
+        return guess_backend(read_source(path))
+    except UsageError:
+        return "unreadable"

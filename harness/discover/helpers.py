@@ -2,9 +2,11 @@
 
 import contextlib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import UsageError
+from harness.core.records import digest
 from harness.core.text import read_source
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.M)
@@ -12,8 +14,23 @@ _NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hp
 _MAX_HELPERS = 100
 
 
-def read_helpers(path: Path, source: str) -> list[str]:
-    """Their texts, found without running anything, so a name that is computed is missed."""
+@dataclass(frozen=True)
+class Solution:
+    """`source` is the file's own text. The other two cover its helpers as well."""
+
+    source: str
+    source_hash: str
+    mentions_triton: bool
+
+
+def read_solution(path: Path) -> Solution:
+    """Raises UsageError if the file itself cannot be read."""
+    texts = _with_helpers(path, read_source(path))
+    return Solution(texts[0], digest(*texts), any("triton" in text for text in texts))
+
+
+def _with_helpers(path: Path, source: str) -> list[str]:
+    """Helpers are found without running anything, so a name that is computed is missed."""
     texts, seen = [source], {path}
     for text in texts:  # it grows as helpers name helpers
         modules = (name for found in _IMPORT.findall(text) for name in re.findall(r"\w+", " ".join(found)))
@@ -23,4 +40,4 @@ def read_helpers(path: Path, source: str) -> list[str]:
                 if file not in seen and len(seen) <= _MAX_HELPERS and file.is_file():
                     seen.add(file)
                     texts.append(read_source(file))
-    return texts[1:]
+    return texts

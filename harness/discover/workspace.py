@@ -12,7 +12,7 @@ from harness.core.records import Candidate, Problem
 from harness.core.settings import Settings
 from harness.core.text import read_source
 from harness.discover.problem_file import read_problem
-from harness.system.paths import bundled_root
+from harness.system.paths import PACKAGE, bundled_root
 
 
 class Workspace:
@@ -139,6 +139,12 @@ def find_root(root: Path | None) -> Path:
     if not root.is_dir():
         raise UsageError(f"--root {root} is not a folder.", "Name the folder that holds problems/.")
     return Path(os.path.abspath(root))
+
+
+def results_folder(root: Path | None) -> Path:
+    """The workspace's results/, but never one inside the installed package."""
+    workspace = find_root(root)
+    return (Path.cwd() if workspace.is_relative_to(PACKAGE) else workspace) / "results"
 
 
 def load_config(root: Path | None, choice: str | Path | None) -> dict[str, Any]:

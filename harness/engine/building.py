@@ -46,7 +46,7 @@ def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str,
     link.allow(settings.timeout)
     loaded = link.ask("import", {"do": "load", **job.load_request(session)})
     job.uses_triton = link.read(loaded, "triton", bool)
-    never_judged = not session.gpu and any(build.kind == "cuda" for build in job.builds)
+    never_judged = _needs_absent_gpu(job, session)
     if not (link.read(loaded, "compiles_late", bool) or never_judged):
         return {}
     reports = {}
@@ -81,6 +81,10 @@ def _is_certain(finding: Finding, job: Job, session: Session) -> bool:
         or finding.reason in _CERTAIN
     ):
         return True
+    return _needs_absent_gpu(job, session)
+
+
+def _needs_absent_gpu(job: Job, session: Session) -> bool:
     return not session.gpu and any(build.kind == "cuda" for build in job.builds)
 
 
@@ -88,7 +92,7 @@ def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> No
     """C++ that reads tensors on the host runs on the CPU. With no GPU, each row does what it can."""
     if job.builds and all(build.host_only for build in job.builds) and not job.uses_triton:
         job.device = "cpu"
-    elif not session.gpu and any(build.kind == "cuda" for build in job.builds):
+    elif _needs_absent_gpu(job, session):
         failed = [build.fault for build in job.builds if build.fault]
         job.settle_all(failed[0] if failed else _caught_error(job) or _built(job, session))
     elif not session.gpu and "triton" in job.backend:
@@ -101,10 +105,7 @@ def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> No
 def _caught_error(job: Job) -> Finding | None:
     """A file that catches the error of its only CUDA build has not been built."""
     errors = [build.reply.get("error") for build in job.builds if build.kind == "cuda"]
-    if not (errors[0] and all(errors)):
-        return None
-    fields = dict(errors[0])
-    return Finding(Status(fields.pop("status")), **fields)
+    return Finding.from_fields(errors[0]) if errors[0] and all(errors) else None
 
 
 def _built(job: Job, session: Session) -> Finding:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from harness.build.builder import Build, Builder
 from harness.build.request import read_request
-from harness.core.errors import MachineError
+from harness.core.errors import MachineError, UsageError
 from harness.core.records import Candidate, Case
 from harness.core.result import Finding, Status
 from harness.core.wire import BadMessage, Channel, ChannelClosed, Message
 from harness.discover.backend import guess_backend, name_backend
+from harness.discover.helpers import read_solution
 from harness.engine.confining import user_of
 from harness.engine.session import READY_TIMEOUT_S, Session
 from harness.system.processes import Wrapper, describe_exit
@@ -105,6 +106,19 @@ class Job:
             "seed": problem.settings.seed,
             "mode": problem.settings.mode,
         }
+
+
+def read_job(candidate: Candidate) -> Job:
+    """A file that cannot be read gives a job that is settled already."""
+    job = Job(candidate, list(candidate.problem.cases))
+    try:
+        solution = read_solution(candidate.path)
+    except UsageError as error:
+        job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
+    else:
+        job.source, job.source_hash = solution.source, solution.source_hash
+        job.mentions_triton = solution.mentions_triton
+    return job
 
 
 class Worker:

@@ -96,7 +96,7 @@ class Judge:
             fields = self._converse(job, case, worker, loaded, once=False)
             if "leave_out" in fields or Status(fields["status"]).may_be_timed:
                 return fields
-            finding = Finding(Status(fields.pop("status")), **fields)
+            finding = Finding.from_fields(fields)
         except Finding as raised:
             finding = raised
         finding = job.blame(worker.explain(finding))

@@ -7,15 +7,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any
 
-from harness.core.errors import UsageError
-from harness.core.records import Candidate, Case, digest
-from harness.core.result import Finding, Result, Status
+from harness.core.records import Candidate, Case
+from harness.core.result import Result
 from harness.core.settings import Settings
-from harness.core.text import printable, read_source
-from harness.discover.helpers import read_helpers
+from harness.core.text import printable
 from harness.engine.building import assign_triton_folder, prepare
 from harness.engine.events import Activity, Event, Finished, Planned
-from harness.engine.job import Job, Worker
+from harness.engine.job import Job, Worker, read_job
 from harness.engine.judging import Judge
 from harness.engine.session import Session
 from harness.store.run_folder import RunFolder
@@ -45,14 +43,7 @@ def run(
 def _unfinished(candidates: Sequence[Candidate], folder: RunFolder) -> Iterator[Job]:
     for candidate in candidates:
         problem = candidate.problem
-        job = Job(candidate, list(problem.cases))
-        try:
-            job.source = read_source(candidate.path)
-            texts = [job.source, *read_helpers(candidate.path, job.source)]
-            job.source_hash = digest(*texts)
-            job.mentions_triton = any("triton" in text for text in texts)
-        except UsageError as error:
-            job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
+        job = read_job(candidate)
         job.cases = [
             case
             for case in job.cases

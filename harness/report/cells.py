@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.result import Result, Status
+from harness.core.result import ALLOWED, Result, Status
 from harness.core.text import printable
 
 VERDICT_STYLES: dict[str | None, str] = {"faster": "green", "slower": "yellow"}
@@ -45,6 +45,10 @@ def device_label(result: Result) -> str:
     if result.device == "cpu":
         return f"cpu ({one_line(result.device_name)})" if result.device_name not in (None, "cpu") else "cpu"
     return one_line(result.device_name or result.device)
+
+
+def needs_explaining(result: Result) -> bool:
+    return result.status not in (Status.PASS, Status.BUILT) and result.reason != ALLOWED
 
 
 def status_text(status: Status) -> Text:

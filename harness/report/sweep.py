@@ -68,15 +68,17 @@ def render_sweep(results: Iterable[Result], sweep: Mapping[str, Any], console: C
 def plot_svg(results: Iterable[Result], sweep: Mapping[str, Any]) -> str:
     """An <svg> element. Text is drawn as outlines, so it needs no font and can hold no markup."""
     text = io.StringIO()
-    draw(results, sweep).savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    draw(lines_of(results, sweep), sweep).savefig(
+        text, format="svg", metadata={"Date": None, "Creator": None}
+    )
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def draw(results: Iterable[Result], sweep: Mapping[str, Any]) -> "Figure":
+def draw(all_lines: Iterable[Line], sweep: Mapping[str, Any]) -> "Figure":
     """A panel a device. A point that failed leaves a gap."""
     from matplotlib.figure import Figure
 
-    lines = [line for line in lines_of(results, sweep) if any(map(_is_rate, line.points.values()))]
+    lines = [line for line in all_lines if any(map(_is_rate, line.points.values()))]
     devices = sorted({line.device for line in lines}) or ["nothing was timed"]
     picture = Figure(figsize=(8, 4.5 * len(devices)), layout="constrained")
     places = sorted(sweep["points"].values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.result import ALLOWED, Result, Status
+from harness.core.result import Result, Status
 from harness.core.text import printable
 from harness.report.cells import (
     VERDICT_STYLES,
@@ -16,6 +16,7 @@ from harness.report.cells import (
     device_label,
     duration,
     figure,
+    needs_explaining,
     one_line,
     say,
     show_table,
@@ -155,17 +156,11 @@ class _Tally:
                 f"{result.problem} [{result.case}] cannot judge, so it is not scored: {result.problem_flaw}."
             )
             self.notes[one_line(flaw, 400)] = None
-        if _needs_explaining(result):
+        if needs_explaining(result):
             self.failure_rows += 1
             key = (result.problem, result.solution, result.status, result.message, result.line)
             if key in self.failures or len(self.failures) < MAX_TABLE_ROWS:
                 self.failures.setdefault(key, _Failure(result)).add(result)
-
-
-def _needs_explaining(result: Result) -> bool:
-    if result.reason == ALLOWED:
-        return False
-    return result.status not in (Status.PASS, Status.BUILT)
 
 
 def _show_rows(results: list[Result], console: Console) -> None:

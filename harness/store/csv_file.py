@@ -57,6 +57,13 @@ def read_results(path: Path | str) -> list[Result]:
     return list({result.key: result for result in results}.values())
 
 
+def require_results(path: Path) -> list[Result]:
+    """For commands that have nothing to say about an empty run."""
+    if not (results := read_results(path)):
+        raise UsageError(f"{path} holds no results.", "Name a run that finished at least one row.")
+    return results
+
+
 def _join(cells: Iterable[Any]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(cells)

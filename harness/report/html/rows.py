@@ -9,11 +9,10 @@ from typing import Any
 from urllib.parse import quote
 
 from harness.core.errors import UsageError
-from harness.core.records import digest
-from harness.core.result import ALLOWED, Result, Status
-from harness.core.text import printable, read_source
-from harness.discover.helpers import read_helpers
-from harness.report.cells import device_label
+from harness.core.result import Result
+from harness.core.text import printable
+from harness.discover.helpers import read_solution
+from harness.report.cells import device_label, needs_explaining
 
 _HIDDEN = ("source_hash", "problem_hash", "format_version")
 _CONTEXT_LINES = 2
@@ -30,7 +29,7 @@ def page_rows(results: Iterable[Result], folder: Path, page_folder: Path) -> Ite
             "on": device_label(result),
             "scored": result.scored,
             "failed": result.failed,
-            "explain": result.status not in (Status.PASS, Status.BUILT) and result.reason != ALLOWED,
+            "explain": needs_explaining(result),
             "log_url": result.log and _log_url(folder, result.log, page_folder),
         }
         if result.file and result.line:
@@ -47,12 +46,12 @@ def _unchanged_lines(file: str, source_hash: str | None) -> list[str]:
     if not os.path.isfile(file):
         return []
     try:
-        source = read_source(Path(file))
+        solution = read_solution(Path(file))
     except UsageError:
         return []
-    if digest(source, *read_helpers(Path(file), source)) != source_hash:
+    if solution.source_hash != source_hash:
         return []
-    return source.removesuffix("\n").split("\n")
+    return solution.source.removesuffix("\n").split("\n")
 
 
 def _excerpt(lines: list[str], line: int) -> list[tuple[int, str]]:
