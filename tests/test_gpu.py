@@ -12,6 +12,12 @@ GPU = ("--device", "cuda")
 MORE = {
     "d_illegal_address": triton_candidate(in_kernel="tl.store(y + (at.to(tl.int64) + (1 << 44)), 1.0)"),
     "d_undefined_name": triton_candidate(in_kernel="at += typo"),
+    "f_slow_start": triton_candidate(
+        in_forward="""
+        if not x.is_meta and not hasattr(torch, "started"):
+            torch.started = time.sleep(4.5)
+        """
+    ),
     # Fails if the launch on the GPU finds its kernel missing from the cache.
     "f_precompiled": triton_candidate(
         in_forward="""
@@ -34,6 +40,14 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Run:
 
 def test_each_kind_of_failure_costs_one_row(folder: Run) -> None:
     assert_five_right_rows(folder)
+
+
+def test_an_endless_kernel_is_stopped_once_the_timeout_is_certain(folder: Run) -> None:
+    assert "one call kept the GPU busy for 3.75 s" in folder.rows["d_endless"]["message"]
+
+
+def test_a_long_set_up_in_the_first_call_is_no_timeout(folder: Run) -> None:
+    assert folder.statuses["f_slow_start"] == "pass"
 
 
 def test_an_illegal_address_does_not_spoil_the_next_candidate(folder: Run) -> None:

@@ -1,16 +1,19 @@
 """The comparison and its wording, on CPU tensors."""
 
+import contextlib
 import gc
 import math
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.core.result import Finding
 from harness.core.settings import Settings
-from harness.judge import closeness
+from harness.judge import closeness, slow_call
 from harness.judge.mismatch import describe_mismatch, locate
 from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
@@ -116,3 +119,16 @@ def test_weights_are_not_the_same_draws_as_the_inputs(tmp_path):
     (inputs,), weights = setup.make_inputs(reference, 42), setup.make_model(reference, reference.Model)
     assert torch.equal(inputs, torch.rand(9, generator=torch.Generator().manual_seed(42)))
     assert not torch.equal(inputs, weights)
+
+
+@pytest.mark.parametrize(
+    ("busy", "waited_s", "stopped"), [(100, 16, True), (100, 14, False), (0, 50, False), (None, 50, False)]
+)
+def test_only_a_call_that_keeps_the_gpu_busy_past_its_share_is_stopped(monkeypatch, busy, waited_s, stopped):
+    now = [0.0]
+    monkeypatch.setattr(slow_call, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(slow_call, "busy_percent", lambda: busy)
+    watch = slow_call.SlowCallWatch(Settings(timeout=60))
+    now[0] = 55.0  # earlier calls do not count against this one
+    with pytest.raises(Finding, match="busy for 15 s") if stopped else contextlib.nullcontext():
+        watch(waited_s)

@@ -11,6 +11,7 @@ from harness.core.wire import BadMessage, Channel, ChannelClosed, Message
 T = TypeVar("T")
 
 MAX_BUILDS = 64
+_WATCH_EVERY_S = 0.25
 _SELF_REPORTED = (Status.COMPILE_ERROR, Status.RUNTIME_ERROR, Status.BUILT, Status.SKIPPED)
 
 
@@ -18,10 +19,12 @@ class WorkerLink:
     """Raises Finding when the worker fails, dies, stalls or talks nonsense.
 
     The clock runs only while the worker does: building for it, and the caller's own work, are free.
+    `watchdog` is told now and then how long a wait has lasted, and may end it by raising.
     """
 
     def __init__(self, channel: Channel, build: Callable[[Message], Message]) -> None:
         self.phase = "import"
+        self.watchdog: Callable[[float], None] | None = None
         self._channel = channel
         self._build = build
         self._builds = 0
@@ -66,7 +69,12 @@ class WorkerLink:
         started = time.monotonic()
         try:
             self._channel.send(request, fds, self._left_s)
-            return self._channel.receive(self._left_s)
+            deadline = started + self._left_s
+            while (
+                self.watchdog and time.monotonic() < deadline and not self._channel.has_news(_WATCH_EVERY_S)
+            ):
+                self.watchdog(time.monotonic() - started)
+            return self._channel.receive(deadline - time.monotonic())
         finally:
             self._left_s -= time.monotonic() - started
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import socket
 import struct
 import time
@@ -56,6 +57,12 @@ class Channel:
             self._socket.sendall(header + body)
         except ConnectionError:
             raise ChannelClosed from None
+
+    def has_news(self, timeout: float) -> bool:
+        """Waits for the start of a message, or for the other end to go."""
+        waiting = select.poll()
+        waiting.register(self._socket, select.POLLIN)
+        return bool(waiting.poll(1000 * timeout))
 
     def receive(self, timeout: float | None = None) -> Message:
         deadline = None if timeout is None else time.monotonic() + timeout

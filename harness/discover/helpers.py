@@ -11,22 +11,27 @@ from harness.core.text import read_source
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.M)
 _NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hpp))["'>]""")
+_TUNING = re.compile(r"tun(e|ing)|bench|compile\b", re.I)
 _MAX_HELPERS = 100
 
 
 @dataclass(frozen=True)
 class Solution:
-    """`source` is the file's own text. The other two cover its helpers as well."""
+    """`source` is the file's own text. The rest cover its helpers as well."""
 
     source: str
     source_hash: str
     mentions_triton: bool
+    may_tune: bool  # its first call may try many kernels, and so say nothing about the later ones
 
 
 def read_solution(path: Path) -> Solution:
     """Raises UsageError if the file itself cannot be read."""
     texts = _with_helpers(path, read_source(path))
-    return Solution(texts[0], digest(*texts), any("triton" in text for text in texts))
+    code = re.sub(r"(?m)(^|\s)(# |// ).*", "", "\n".join(texts))
+    return Solution(
+        texts[0], digest(*texts), any("triton" in text for text in texts), bool(_TUNING.search(code))
+    )
 
 
 def _with_helpers(path: Path, source: str) -> list[str]:

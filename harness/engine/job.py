@@ -27,6 +27,7 @@ class Job:
     source: str = ""
     source_hash: str | None = None
     mentions_triton: bool = False
+    may_tune: bool = False
     triton_folder: Path | None = None
     uses_triton: bool | None = None
     device: str = "cpu"
@@ -117,7 +118,7 @@ def read_job(candidate: Candidate) -> Job:
         job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
     else:
         job.source, job.source_hash = solution.source, solution.source_hash
-        job.mentions_triton = solution.mentions_triton
+        job.mentions_triton, job.may_tune = solution.mentions_triton, solution.may_tune
     return job
 
 

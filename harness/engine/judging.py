@@ -119,6 +119,7 @@ class Judge:
             "problem_hash": problem.content_hash,
             "interpreted": job.interpreted,
             "baseline": job.candidate.role == "baseline",
+            "may_tune": job.may_tune,
             "once": once,
             "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }

@@ -94,7 +94,7 @@ class _Judge:
         try:
             if job["once"]:
                 return Row(exchange).check_once()
-            fields = Row(exchange).judge(job["interpreted"], job["baseline"])
+            fields = Row(exchange).judge(job["interpreted"], job["baseline"], job["may_tune"])
         except Finding as finding:
             if finding.status is not Status.INCORRECT:
                 raise

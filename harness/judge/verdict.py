@@ -12,6 +12,7 @@ from harness.judge import weights
 from harness.judge.checks import ReferenceUnsure
 from harness.judge.exchange import Exchange
 from harness.judge.reference import Expectation
+from harness.judge.slow_call import SlowCallWatch
 from harness.judge.stress import expect_changed_weights, expect_stressed
 from harness.judge.timing import time_both
 from harness.judge.trials import Trial, own_trials, stress_trials
@@ -36,14 +37,18 @@ class Row:
         self._keep_given = True
         self._notes: list[str] = []
 
-    def judge(self, interpreted: bool, baseline: bool) -> dict[str, Any]:
+    def judge(self, interpreted: bool, baseline: bool, may_tune: bool) -> dict[str, Any]:
         """The fields of a row that is right on the problem's own inputs; anything else raises Finding."""
         fields: dict[str, Any] = {"status": Status.PASS.value}
         try:
+            if self._reference.setup.device == "cuda" and not may_tune:
+                self._link.watchdog = SlowCallWatch(self._settings)
             fields["max_abs_error"] = self._check_own_inputs(interpreted)
         except Finding as finding:
             finding.message = "; ".join([finding.message, *self._notes])
             raise
+        finally:
+            self._link.watchdog = None
         last = own_trials(self._settings)[-1]  # still at hand, however large
         if interpreted:
             fields["reason"] = "interpreted"
@@ -81,26 +86,16 @@ class Row:
     def _check_first_call(self) -> float:
         """As constructed, which suits weights folded in __init__; else with the reference's weights."""
         first = Trial(self._settings.seed)
-        self._construct()
-        try:
-            return self._try(self._reference.expect(first))
-        except Finding as finding:
-            if finding.reason != "values":
-                raise
-            failure = finding.with_traceback(None)  # its frames hold the trial
+        if not isinstance(failure := self._construct_and_try(first), Finding):
+            return failure
         ours, theirs = self._reference.weights, self._their_weights
         if names := weights.drawn_differently(ours, theirs):
             pristine = named_weights(self._reference.fresh_model())
             self._given = {name: pristine[name].detach() for name in names}
             for keep in (False, True):  # first as __init__ leaves them, then as load_state_dict would
                 self._keep_given = keep
-                self._construct()
-                try:
-                    return self._try(self._reference.expect(first))
-                except Finding as finding:
-                    if finding.reason != "values":
-                        raise
-                    failure = finding.with_traceback(None)
+                if not isinstance(failure := self._construct_and_try(first), Finding):
+                    return failure
         if missing := weights.unmatched(ours, theirs):
             failure.reason = "weights_differ"
             failure.message = (
@@ -108,6 +103,16 @@ class Row:
                 f"{', '.join(missing[:4])}; name them as Model does. {failure.message}"
             )
         raise failure
+
+    def _construct_and_try(self, trial: Trial) -> float | Finding:
+        """The largest error, or the finding that the values are wrong."""
+        self._construct()
+        try:
+            return self._try(self._reference.expect(trial))
+        except Finding as finding:
+            if finding.reason != "values":
+                raise
+            return finding.with_traceback(None)  # its frames hold the trial
 
     def _construct(self, changed: dict[str, torch.Tensor] | None = None) -> None:
         """Both models start afresh. `changed` weights go to the candidate, with any it was given before."""
