@@ -13,7 +13,7 @@ build_timeout: 600
 stock_build: false
 # Size of the build cache, above which the entries unused for longest are removed.
 cache_limit_gb: 10
-# Files in problems/<name>/baselines/ to time beside the solutions, such as [unfused].
+# What to time beside the solutions: compile, jit, or files in problems/<name>/baselines/.
 baselines: []
 # Keeps workers and compilers from the network and from other files, where the kernel can.
 confine: true
@@ -52,6 +52,8 @@ interpreter_max_elements: 2000000
 
 # false checks without timing.
 timing: true
+# true leaves out the flush, so a call finds its inputs and weights in L2 as far as they fit.
+warm_l2: false
 # A round times both the reference and the candidate. Timing stops after min_rounds once the
 # speedup's interval is within 0.5%.
 min_rounds: 5

@@ -183,6 +183,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "mode": _one_of("train", "eval"),
     "interpreter_max_elements": _number(0, 1e12, whole=True),
     "timing": _flag,
+    "warm_l2": _flag,
     "min_rounds": _number(3, 1000, whole=True),
     "max_rounds": _number(3, 1000, whole=True),
     "timing_budget_s": _number(0, 3600),

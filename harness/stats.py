@@ -35,5 +35,11 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return Ratio(math.exp(centre), math.exp(centre - spread), math.exp(centre + spread))
 
 
+def middle_mean(values: Sequence[float]) -> float:
+    """Of the middle half: as deaf to outliers as the median, but finer than the clock's steps."""
+    cut = (len(values) + 1) // 4
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
 def _student_t(freedom: int) -> float:
     return _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.372 / freedom + 3.1 / freedom**2

@@ -8,6 +8,7 @@ import struct
 
 import pytest
 
+from harness.core import formula
 from harness.core.lines import find_line
 from harness.core.link import MAX_BUILDS, WorkerLink
 from harness.core.result import Finding, Result, Status
@@ -155,3 +156,10 @@ def test_the_interval_covers_the_truth_95_times_in_100(rounds):
 def test_a_verdict_needs_both_certainty_and_size():
     ratios = [Ratio(1.2, 1.1, 1.3), Ratio(0.8, 0.7, 0.9), Ratio(1.2, 0.9, 1.5), Ratio(1.005, 1.004, 1.006)]
     assert [ratio.verdict(1) for ratio in ratios] == ["faster", "slower", "tie", "tie"]
+
+
+def test_a_formula_is_arithmetic_with_a_positive_result():
+    assert formula.evaluate("2 * n**2 // 3 + 1e1 - n / 2", {"n": 4}) == 18
+    for text in ("n - 4", "1 / (n - 4)", "9**9**9", "shape * 2"):
+        with pytest.raises(ValueError, match=r"gives 0|cannot be computed|not a number"):
+            formula.evaluate(text, {"n": 4, "shape": (1, 2)})

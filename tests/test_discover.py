@@ -151,3 +151,19 @@ def test_configs_by_default_name_and_path(root):
 )
 def test_back_end_from_the_text(source, backend):
     assert guess_backend(source) == backend
+
+
+@pytest.mark.parametrize(
+    ("formula", "complaint"),
+    [
+        ("2 * rowz", "uses 'rowz'"),
+        ("open('x')", "not plain arithmetic"),
+        ("rows ^ 2", "not plain"),
+        ("", "None"),
+    ],
+)
+def test_a_bad_formula_is_refused_with_its_file(tmp_path, formula, complaint):
+    (tmp_path / "reference.py").write_text("rows = 4\nModel = get_inputs = None\n")
+    (tmp_path / "problem.yaml").write_text(f"flops: {formula}\n")
+    with pytest.raises(UsageError, match=f"problem.yaml.*{complaint}"):
+        Workspace(tmp_path, {}, {}).problem_at(tmp_path)

@@ -324,6 +324,13 @@ def test_records_are_attributed_by_the_names_in_a_library(cuda_library: str) -> 
     assert gpu_kernels.readable("_ZN2ns12_GLOBAL__N_15scaleIfLi4EEEvPT_i") == "ns::scale"
 
 
+@pytest.mark.parametrize(("stream", "end", "unjoined"), [(7, 9000, False), (8, 4000, False), (8, 9000, True)])
+def test_work_that_outlasts_the_call_on_another_stream_is_unjoined(stream, end, unjoined):
+    markers = [cupti.Activity("spin_kernel", 1000, start, 7) for start in (5000, 100)]
+    work = cupti.Activity("work", end - 2000, 2000, stream)
+    assert kernels.between_markers([*markers, work]) == ([work], unjoined)
+
+
 @pytest.mark.gpu
 @pytest.mark.nvcc
 def test_cuda_kernels_are_traced_when_launched_and_when_replayed(cuda_library: str) -> None:

@@ -300,3 +300,10 @@ def test_a_helper_module_counts_as_part_of_its_solution(tmp_path: Path) -> None:
     assert (first["backend"], first["status"]) == ("triton", "incorrect")
     (tmp_path / "solutions/tiny/_kernel.py").write_text(triton_candidate())
     assert run(tmp_path, "--device", "cpu", "--resume").statuses == {"thin": "pass"}
+
+
+def test_any_problem_has_a_compiled_and_a_scripted_baseline(tmp_path):
+    write_problem(tmp_path, {"broken": "oops ="})
+    done = run(tmp_path, "--device", "cpu", "--baseline", "compile", "--baseline", "jit", "--timeout", "600")
+    for name in ("baseline:compile", "baseline:jit"):
+        assert (done.rows[name]["role"], done.rows[name]["speedup"] is not None) == ("baseline", True)

@@ -43,9 +43,9 @@ def test_only_scored_rows_are_marked_and_averaged():
 
 
 def test_a_call_bound_by_its_launch_shows_its_speedup_on_the_wall_clock():
-    small = timed("small", 4.0, wall_us=30.0, reference_wall_us=15.0)
+    small = timed("small", 4.0, wall_us=30.0, reference_wall_us=15.0, bound="launch")
     assert "25.0x faster 2500 0.50x" in " ".join(render([small]).split())
-    assert "wall" not in render([replace(small, wall_us=7.0), replace(small, device="cpu")])
+    assert "wall" not in render([replace(small, bound="memory")])
 
 
 def test_a_narrow_terminal_loses_nothing():

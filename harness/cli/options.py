@@ -28,8 +28,13 @@ _EVALUATION_OPTIONS = (
     click.option("--timeout", metavar="SECONDS", help="The time a candidate is allowed, builds apart."),
     click.option("-j", "--jobs", metavar="N", help="How many builds run at once. Default: one a core."),
     click.option(
-        "--baseline", "baselines", metavar="NAME", multiple=True, help="Also time this baseline. Repeatable."
+        "--baseline",
+        "baselines",
+        metavar="NAME",
+        multiple=True,
+        help="Also time compile, jit or a problem's own baseline. Repeatable.",
     ),
+    click.option("--warm-l2", is_flag=True, help="Time without flushing the GPU's L2 cache."),
     click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
     click.option("--sanitize", is_flag=True, help="Also run right candidates under compute-sanitizer."),
     click.option("--resume", is_flag=True, help="Continue the run in -o, or else the newest one."),

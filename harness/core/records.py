@@ -31,6 +31,7 @@ class Problem:
     settings: Settings
     content_hash: str
     fault: str | None = None  # what its text alone shows to be wrong
+    formulas: dict[str, str] = field(default_factory=dict)  # for `bytes` and `flops`
     axis: str | None = None  # the variable that the cases of a sweep differ in
 
 

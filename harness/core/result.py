@@ -55,6 +55,14 @@ class Result:
     wall_us: float | None = None
     reference_wall_us: float | None = None
     gbps: float | None = None
+    tflops: float | None = None
+    ceiling_gbps: float | None = None
+    ceiling_tflops: float | None = None
+    ceiling_share: float | None = None
+    bound: str | None = None
+    peak_memory_mb: float | None = None
+    reference_peak_memory_mb: float | None = None
+    warning: str | None = None
     max_abs_error: float | None = None
     build_s: float | None = None
     build_path: str | None = None

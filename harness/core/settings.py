@@ -32,6 +32,7 @@ class Settings:
     interpreter_max_elements: int = 2_000_000
 
     timing: bool = True
+    warm_l2: bool = False
     min_rounds: int = 5
     max_rounds: int = 20
     timing_budget_s: float = 0.5

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import check_settings, read_dtype, read_yaml
+from harness.core import formula
 from harness.core.errors import UsageError, suggest
 from harness.core.records import Case, Problem, digest
 from harness.core.settings import RUN_WIDE, Settings
@@ -15,7 +16,8 @@ from harness.core.text import read_source
 from harness.discover import axis
 
 MAX_CASES = 1000
-_OWN_KEYS = ("description", "shapes", "dtypes", "sweep")
+_FORMULAS = ("bytes", "flops")
+_OWN_KEYS = ("description", "shapes", "dtypes", "sweep", *_FORMULAS)
 
 
 def read_problem(
@@ -36,16 +38,32 @@ def read_problem(
     own = check_settings(values, str(path), also=_OWN_KEYS)
     if run_wide := sorted(own.keys() & RUN_WIDE):
         raise UsageError(f"{path}: '{run_wide[0]}' applies to a whole run.", "Move it to a config file.")
-    cases = _read_cases(values, source, path) if path else (Case(),)
+    variables = _top_level_variables(source) if path or axes is not None else None
+    cases = _read_cases(values, variables, path) if path else (Case(),)
     in_file, swept = axis.read_variables(values.get("sweep") or {}, str(path)), None
     if axes is not None:
         sweep = axis.plan(in_file, axes, name)
         points = {"shapes": sweep.shapes(), "dtypes": cases[0].dtype}
-        cases, swept = _read_cases(points, source, path or reference), sweep.axis
+        cases, swept = _read_cases(points, variables, path or reference), sweep.axis
     settings = Settings(**{**config, **own, **flags})
-    return Problem(
-        name, reference.absolute(), cases, settings, digest(source, values), _fault(source, reference), swept
-    )
+    formulas = {key: _read_formula(key, values[key], variables, path) for key in _FORMULAS if key in values}
+    content_hash, fault = digest(source, values), _fault(source, reference)
+    return Problem(name, reference.absolute(), cases, settings, content_hash, fault, formulas, swept)
+
+
+def _read_formula(key: str, value: Any, variables: Mapping[str, Any] | None, path: Path | None) -> str:
+    try:
+        names = formula.names_in(str(value))
+    except ValueError as error:
+        hint = (
+            "Write numbers, variables of reference.py and + - * / // **, such as 2 * rows * cols * itemsize."
+        )
+        raise UsageError(f"{path}: {key} cannot be {value!r}: {error}.", hint) from None
+    known = {formula.ITEMSIZE, *(names if variables is None else variables)}
+    if unknown := min(names - known, default=None):
+        message = f"{path}: {key} uses '{unknown}', which is no top-level variable of reference.py."
+        raise UsageError(message, suggest(unknown, known))
+    return str(value)
 
 
 def _fault(source: str, path: Path) -> str | None:
@@ -62,7 +80,9 @@ def _fault(source: str, path: Path) -> str | None:
     return None
 
 
-def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Case, ...]:
+def _read_cases(
+    values: Mapping[str, Any], variables: Mapping[str, Any] | None, path: Path
+) -> tuple[Case, ...]:
     shapes = _as_list(values.get("shapes")) or [{}]
     try:
         dtypes: list[str | None] = [read_dtype(dtype) for dtype in _as_list(values.get("dtypes"))]
@@ -70,7 +90,6 @@ def _read_cases(values: Mapping[str, Any], source: str, path: Path) -> tuple[Cas
         raise UsageError(f"{path}: dtypes cannot be {values['dtypes']!r}.", f"Give {error}.") from None
     if len(shapes) * len(dtypes or [None]) > MAX_CASES:
         raise UsageError(f"{path} asks for more than {MAX_CASES} cases.", "Split the problem.")
-    variables = _top_level_variables(source)
     cases: dict[str, Case] = {}
     for shape in shapes:
         _check_shape(shape, variables, path)

@@ -54,9 +54,11 @@ class Workspace:
         beside = [path for path in _python_files(problem.reference.parent) if path != problem.reference]
         return _named(problem, files + [path for path in beside if _mentions_model_new(path)])
 
-    def baselines(self, problem: Problem) -> list[Candidate]:
-        files = _python_files(problem.reference.parent / "baselines")
-        return [Candidate(problem, f"baseline:{path.stem}", path, "baseline") for path in files]
+    def baselines(self, problem: Problem, general_too: bool = False) -> list[Candidate]:
+        """The general ones fit any problem. One of its own with the same name takes their place."""
+        folders = [bundled_root()] * general_too + [problem.reference.parent]
+        files = {path.stem: path for folder in folders for path in _python_files(folder / "baselines")}
+        return [Candidate(problem, f"baseline:{stem}", path, "baseline") for stem, path in files.items()]
 
     def orphans(self) -> list[Path]:
         """Solution folders whose problem does not exist, most likely by a typing mistake."""
@@ -124,7 +126,7 @@ class Workspace:
         if not self.settings.baselines:
             return candidates
         problems = {each.problem.name: each.problem for each in candidates}
-        offered = [baseline for problem in problems.values() for baseline in self.baselines(problem)]
+        offered = [baseline for problem in problems.values() for baseline in self.baselines(problem, True)]
         for name in self.settings.baselines:
             if name not in (stems := {each.path.stem for each in offered}):
                 raise UsageError(f"These problems have no baseline '{name}'.", suggest(name, stems))

@@ -22,6 +22,8 @@ def prepare(job: Job, session: Session) -> Job:
     if job.settled:
         return job
     assign_triton_folder(job, session)
+    if "_inductor" in job.source or "torch.compile" in job.source:
+        session.keep_inductor_bytecode()
     reports: dict[str, dict[str, int]] = {}
     with contextlib.closing(Worker(session, job, "meta")) as worker:
         try:

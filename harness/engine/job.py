@@ -130,7 +130,7 @@ class Worker:
         self._job = job
         self._device = device
         self._wrapper = wrapper
-        self._ready = False
+        self.pid = 0  # known once it is ready
         self._start()
 
     def _start(self) -> None:
@@ -153,14 +153,13 @@ class Worker:
         raise Finding(Status.HARNESS_ERROR, "no_worker", f"a worker did not start: {last_words}")
 
     def _is_ready(self) -> bool:
-        if not self._ready:
+        if not self.pid:
             try:
-                self.channel.receive(READY_TIMEOUT_S)
-                self._ready = True
+                self.pid = self.channel.receive(READY_TIMEOUT_S)["ready"]
                 self._session.confiner.settle(user_of(self._device, self._wrapper))
             except (ChannelClosed, BadMessage, TimeoutError):
                 self.close()
-        return self._ready
+        return bool(self.pid)
 
     def finish(self, timeout: float) -> None:
         """Lets the process end by itself, so that a wrapper can have its last word."""

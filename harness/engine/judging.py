@@ -120,6 +120,8 @@ class Judge:
             "interpreted": job.interpreted,
             "baseline": job.candidate.role == "baseline",
             "may_tune": job.may_tune,
+            "formulas": problem.formulas,
+            "worker_pid": worker and worker.pid,
             "once": once,
             "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }

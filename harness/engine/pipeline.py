@@ -21,7 +21,7 @@ from harness.store.run_folder import RunFolder
 _WINDOW = 128  # candidates in flight, which bounds the supervisor's memory
 _WORKERS_AHEAD = 3  # a CUDA context takes about as long to make as a small candidate to judge
 # How runtime/timer.py takes a time. `compare` warns when these differ, so a new way needs a new name.
-_METHODS = {"cuda": "cuda-events cold-l2", "cpu": "host-clock"}
+_METHODS = {"cuda": "cuda-events {}-l2", "cpu": "host-clock"}
 
 
 def run(
@@ -134,7 +134,10 @@ class _Pipeline:
         log = None
         for case, fields in self._judges[job.device].judge(job, self._workers.pop(id(job), None)):
             log = self._write_log(job) or log
+            samples = fields.pop("samples", None)
             result = self._result(job, case, fields | {"log": log})
+            if samples:
+                self._folder.append_samples(result.key, samples)
             self._folder.append(result)
             self._emit(Finished(result))
         self._write_log(job)
@@ -151,6 +154,7 @@ class _Pipeline:
 
     def _result(self, job: Job, case: Case, fields: dict[str, Any]) -> Result:
         candidate = job.candidate
+        method = _METHODS[job.device].format("warm" if candidate.problem.settings.warm_l2 else "cold")
         return Result(
             problem=candidate.problem.name,
             solution=candidate.name,
@@ -159,7 +163,7 @@ class _Pipeline:
             device=self._session.device_label(job.device),
             device_name=self._session.device_name(job.device),
             versions=self._session.versions[job.device],
-            method=_METHODS[job.device] if fields.get("time_us") else None,
+            method=method if fields.get("time_us") else None,
             build_s=job.build_s,
             build_path=job.build_path,
             role=candidate.role,

@@ -7,6 +7,7 @@ import platform
 import socket
 import sys
 import tempfile
+import threading
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,8 @@ class Session:
         self._expect_triton = expect_triton
         self.jobs = settings.jobs or len(os.sched_getaffinity(0))
         self._exits = contextlib.ExitStack()
+        self._inductor_lock = threading.Lock()
+        self._inductor_lacks_bytecode = _cannot_keep_bytecode("torch")
 
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as exits:
@@ -112,6 +115,17 @@ class Session:
         nice, writable = 10 if device == "meta" else 0, [triton_folder] if triton_folder else []
         return self._server.call("harness.worker.main:serve", env, nice, parts, writable, wrapper)
 
+    def keep_inductor_bytecode(self) -> None:
+        """Where torch has no bytecode, each worker would spend ten seconds on compiling the same modules."""
+        with self._inductor_lock:
+            done = self.cache.bytecode_folder() / "inductor" if self._inductor_lacks_bytecode else None
+            self._inductor_lacks_bytecode = False
+            if done and not done.exists():
+                child, end = self.start("harness.worker.main:import_inductor", "cpu")
+                with child, end, contextlib.suppress(TimeoutError, OSError):
+                    child.wait(READY_TIMEOUT_S)
+                    done.touch()
+
     def fit_confinement(self, wrapper: Wrapper | None = None) -> bool:
         """Drops the parts under which a GPU worker does not start. False if that does not help."""
 
@@ -166,7 +180,7 @@ class Session:
             "nvcc": nvcc and nvcc.version,
             "cuda_home": self.toolchain.cuda_home,
             "cxx": cxx and cxx.version,
-            "gpu": self.gpu and asdict(self.gpu),
+            "gpu": self.gpu and {name: value for name, value in asdict(self.gpu).items() if name != "pids"},
             "device": self.device_label("cuda"),
             "cache": str(cache_root()),
             "sanitizer": self.sanitizer,
@@ -200,6 +214,7 @@ class Session:
             raise MachineError(f"Cannot use the cache at {cache_root()}: {error.strerror}.", hint) from None
         return env | {
             "CUDA_VISIBLE_DEVICES": self._offered_gpu.uuid if self._offered_gpu else "",
+            "KERNELGAUGE_GPU_PIDS": " ".join(map(str, self._offered_gpu.pids if self._offered_gpu else ())),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU before a fork spoils it after
             "THP_MEM_ALLOC_ENABLE": "1",  # or page faults are most of a large CPU tensor's time
             "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder

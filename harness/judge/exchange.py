@@ -1,6 +1,10 @@
 """Hands one trial's inputs to the worker, and checks what comes back."""
 
+import contextlib
+import os
 import re
+import signal
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,21 +16,30 @@ from harness.judge.checks import check_structure, check_value, incorrect
 from harness.judge.closeness import same_bytes
 from harness.judge.reference import Expectation, Reference
 from harness.runtime.arena import Arena
+from harness.runtime.bank import input_blocks
 from harness.runtime.trees import decode, dtype_name, encode, raw_bytes, tensors_in
 
 _ALIGNMENT = 512
 _GUARD_BYTES = 8192
+_MOST_BLOCKS = 15
+_BANK_BYTES = {"cuda": 3 * 2**29, "cpu": 2**26}
 _POISON = 0xFF  # NaN in every float type, so a read outside an input spoils the result
 
 
 class Exchange:
-    """Inputs lie in the arena between guard bands, and the outputs after them."""
+    """Inputs lie in the arena between guard bands, and the outputs after them.
 
-    def __init__(self, link: WorkerLink, reference: Reference) -> None:
+    For timed calls the arena has room for `blocks` such blocks, one after the other.
+    """
+
+    def __init__(self, link: WorkerLink, reference: Reference, worker_pid: int) -> None:
         self.link = link
         self.reference = reference
+        self.blocks = 1
+        self.accepted_errors: dict[str, float] = {}
+        self._worker_pid = worker_pid
         self._arena: Arena | None = None
-        self._layout: Message = {}
+        self.layout: Message = {}
 
     def close(self) -> None:
         if self._arena:
@@ -38,18 +51,52 @@ class Exchange:
         assert self._arena is not None, "stage() comes first"
         return self._arena
 
-    def stage(self, expectation: Expectation) -> None:
-        """Writes the inputs and wipes everything else."""
+    @contextlib.contextmanager
+    def worker_paused(self) -> Iterator[None]:
+        """Its threads can neither slow the reference down nor look at inputs ahead of their call."""
+        self._signal_worker(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal_worker(signal.SIGCONT)
+
+    def _signal_worker(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):  # the next request finds that out
+            os.killpg(self._worker_pid, number)
+
+    @contextlib.contextmanager
+    def layout_kept(self) -> Iterator[None]:
+        layout = self.layout
+        try:
+            yield
+        finally:
+            self.layout = layout
+
+    def stage(self, expectation: Expectation, timed: bool = False) -> None:
+        """Writes the inputs and wipes the rest. Timed calls hand in the inputs that they update, too."""
         paths = [path for path, each in expectation.descriptions.items() if each["kind"] == "tensor"]
-        self._stage(
-            expectation.inputs, {path: expectation.values[path] for path in paths}, expectation.trial.seed
-        )
+        updated = [i for i in expectation.changed_inputs if timed and i not in expectation.returned_inputs]
+        outputs = {path: expectation.values[path] for path in [*paths, *(f"input {i}" for i in updated)]}
+        self._stage(expectation.inputs, outputs, expectation.trial.seed)
+        self.layout |= {"random": expectation.random, "updated": updated}
+
+    def wipe(self, blocks: int) -> None:
+        self.arena.data[: blocks * self.layout["block_bytes"]].fill_(_POISON)
+
+    def write_locked(self, sets: list[list[Any]]) -> None:
+        """Writes a round's inputs, a block a set, for runtime/bank.py."""
+        for block, inputs in enumerate(sets):
+            for tensor, slot in zip(tensors_in(inputs), self.layout["inputs"], strict=True):
+                self._region(slot, block).copy_(raw_bytes(tensor))
+        input_blocks(self.arena, self.layout, len(sets)).bitwise_not_()
+        self.arena.push()
 
     def stage_tensors(self, named: dict[str, torch.Tensor]) -> None:
         self._stage([named], {}, 0)
 
     def _stage(self, tree: list[Any], outputs: dict[str, torch.Tensor], seed: int) -> None:
-        inputs, end, slots = tensors_in(tree), _GUARD_BYTES, []
+        inputs, end = tensors_in(tree), _GUARD_BYTES
+        slots: list[Message] = []
         for tensor in [*inputs, *outputs.values()]:
             size = raw_bytes(tensor).numel()
             shape = {
@@ -59,19 +106,26 @@ class Exchange:
             }
             slots.append({"offset": end, "bytes": size, **shape})
             end += -(-size // _ALIGNMENT) * _ALIGNMENT + _GUARD_BYTES
-        if not self._arena or self._arena.size < end:
-            self._share(end)
-        self.arena.data.fill_(_POISON)
-        for tensor, slot in zip(inputs, slots, strict=False):
-            self._region(slot).copy_(raw_bytes(tensor))
-        self.arena.push()
         order = {id(tensor): index for index, tensor in enumerate(inputs)}
-        self._layout = {
+        self.layout = {
+            "block_bytes": end,
+            "input_bytes": slots[len(inputs)]["offset"] - _GUARD_BYTES if outputs else end,
             "tree": encode(tree, lambda tensor: order[id(tensor)]),
             "inputs": slots[: len(inputs)],
             "outputs": dict(zip(outputs, slots[len(inputs) :], strict=True)),
             "seed": seed,
         }
+        if not self._arena or self._arena.size < end:
+            room = _BANK_BYTES[self.reference.setup.device] if self.reference.settings.timing else 0
+            self._share(end * self._fitting(room))
+        self.blocks = self._fitting(self.arena.size)
+        self.wipe(1)
+        for tensor, slot in zip(inputs, slots, strict=False):
+            self._region(slot).copy_(raw_bytes(tensor))
+        self.arena.push()
+
+    def _fitting(self, room: int) -> int:
+        return int(max(1, min(_MOST_BLOCKS, room // self.layout["block_bytes"])))
 
     def _share(self, size: int) -> None:
         """On the GPU if the worker can map it there, else through the host."""
@@ -85,14 +139,14 @@ class Exchange:
         raise Finding(Status.HARNESS_ERROR, "no_worker", "the worker could not map the inputs")
 
     def staged_inputs(self) -> list[Any]:
-        return list(decode(self._layout["tree"], [self.arena.view(slot) for slot in self._layout["inputs"]]))
+        return list(decode(self.layout["tree"], [self.arena.view(slot) for slot in self.layout["inputs"]]))
 
     def ask(self, phase: str, request: Message) -> Message:
         """Sends a request that works on the staged inputs."""
         self.arena.push()
         _make_room(2 * self.arena.size)
         try:
-            reply = self.link.ask(phase, request | {"layout": self._layout})
+            reply = self.link.ask(phase, request | {"layout": self.layout})
         except Finding as finding:
             if finding.reason == "out_of_memory" and _crowds_the_gpu(self.arena.size, finding.message):
                 raise torch.OutOfMemoryError("no room was left for the candidate") from None
@@ -110,16 +164,17 @@ class Exchange:
             raise incorrect("out_of_bounds", str(overrun))
         errors = [0.0]
         for path, description in described.items():
-            slot = self._layout["outputs"].get(path)
+            slot = self.layout["outputs"].get(path)
             actual = self.arena.view(slot) if slot else description.get("value")
             errors.append(check_value(path, actual, expectation, self.reference))
+            self.accepted_errors[path] = max(self.accepted_errors.get(path, 0.0), errors[-1])
         self._check_inputs(expectation)
         return max(errors)
 
     def _check_inputs(self, expectation: Expectation) -> None:
         """Catches an input used as scratch, and one that the reference updates but the candidate does not."""
         for index, original in enumerate(tensors_in(expectation.inputs)):
-            slot = self._layout["inputs"][index]
+            slot = self.layout["inputs"][index]
             untouched = same_bytes(self._region(slot), raw_bytes(original))
             if index not in expectation.changed_inputs:
                 if not untouched:
@@ -132,7 +187,7 @@ class Exchange:
     def _check_guards(self) -> None:
         """Catches a write just outside an input."""
         half = _GUARD_BYTES // 2
-        for index, slot in enumerate(self._layout["inputs"]):
+        for index, slot in enumerate(self.layout["inputs"]):
             start, end = slot["offset"], slot["offset"] + slot["bytes"]
             bands = torch.stack(
                 [self.arena.data[start - half : start], self.arena.data[end : end + half]]
@@ -141,8 +196,9 @@ class Exchange:
                 if (band != _POISON).any():
                     raise incorrect("out_of_bounds", f"memory just {side} input {index} was written")
 
-    def _region(self, slot: Message) -> torch.Tensor:
-        return self.arena.data[slot["offset"] : slot["offset"] + slot["bytes"]]
+    def _region(self, slot: Message, block: int = 0) -> torch.Tensor:
+        start = block * self.layout["block_bytes"] + slot["offset"]
+        return self.arena.data[start : start + slot["bytes"]]
 
 
 def _make_room(size: int) -> None:

@@ -90,11 +90,13 @@ class _Judge:
         if job["load"]:
             link.ask("import", {"do": "load", **job["load"]})
         reference = self._reference(job, settings)
-        exchange = Exchange(link, reference)
+        exchange = Exchange(link, reference, job["worker_pid"])
         try:
             if job["once"]:
                 return Row(exchange).check_once()
-            fields = Row(exchange).judge(job["interpreted"], job["baseline"], job["may_tune"])
+            fields = Row(exchange).judge(
+                job["interpreted"], job["baseline"], job["may_tune"], job["formulas"]
+            )
         except Finding as finding:
             if finding.status is not Status.INCORRECT:
                 raise

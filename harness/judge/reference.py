@@ -83,7 +83,16 @@ class Reference:
         self.not_finite = count_not_finite(tensors_in(first.values))
         numbers = (path for path, value in first.values.items() if isinstance(value, torch.Tensor | float))
         self.own_scales = {path: first.scale(path) for path in numbers}
+        self.input_bytes = sum(raw_bytes(tensor).numel() for tensor in tensors_in(first.inputs))
+        returned = {f"input {index}" for index in first.returned_inputs}
+        self.output_bytes = count_bytes([first.values[path] for path in first.values.keys() - returned])
+        floats = (t.dtype for t in tensors_in([first.inputs, first.values]) if t.is_floating_point())
+        self.float_dtype = next(floats, torch.float32)
         self.keep(first)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return vars(self._module)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -113,10 +122,10 @@ class Reference:
         with self.blamed():
             return self.setup.make_model(self._module, self._module.Model)
 
-    def draw(self, seed: int) -> list[Any]:
+    def draw(self, seed: int, all_on_device: bool = False) -> list[Any]:
         self._latest = None
         with self.blamed():
-            return self.setup.make_inputs(self._module, seed)
+            return self.setup.make_inputs(self._module, seed, all_on_device)
 
     def recall(self, trial: Trial) -> Expectation | None:
         return self._latest if self._latest and self._latest.trial == trial else self._kept.get(trial)

@@ -39,7 +39,7 @@ def expect_stressed(reference: Reference, trial: Trial, model: object = None) ->
     try:
         expectation = None if inputs is None else reference.evaluate(trial, inputs, model)
     except Finding:
-        _check_context(trial.stress)
+        check_context(trial.stress)
     if expectation is None or count_not_finite(tensors_in(expectation.values)) > reference.not_finite:
         if model is None:
             reference.left_out.add(trial.stress)
@@ -65,7 +65,7 @@ def expect_changed_weights(
     return expect_stressed(reference, Trial(seed, "weights"), model), for_them
 
 
-def _check_context(stress: str) -> None:
+def check_context(stress: str) -> None:
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()

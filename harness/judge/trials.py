@@ -153,4 +153,5 @@ _LABELS = {
     "spikes": "spikes (one large value in each row)",
     "opposed": "inputs of opposite signs",
     "weights": "changed weights",
+    "timed": "timed inputs",
 }

@@ -1,5 +1,6 @@
 """Judges one row: one candidate on one case."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -14,13 +15,14 @@ from harness.judge.exchange import Exchange
 from harness.judge.reference import Expectation
 from harness.judge.slow_call import SlowCallWatch
 from harness.judge.stress import expect_changed_weights, expect_stressed
-from harness.judge.timing import time_both
+from harness.judge.timing import ruled_out, time_both
 from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.runtime.weights import named_weights
 
 _ALWAYS_INCORRECT = ("out_of_bounds", "input_changed")
 _SHOWN_KERNELS = 8
 _DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
+_UNJOINED = "work on another stream outlasts the call; make the current stream wait for it"
 _WEIGHTS_HINT = "if ModelNew does use them, name them as Model does and read them in forward"
 
 
@@ -35,9 +37,12 @@ class Row:
         self._their_weights: weights.Summary = {}
         self._given: dict[str, torch.Tensor] = {}
         self._keep_given = True
+        self._unjoined = False
         self._notes: list[str] = []
 
-    def judge(self, interpreted: bool, baseline: bool, may_tune: bool) -> dict[str, Any]:
+    def judge(
+        self, interpreted: bool, baseline: bool, may_tune: bool, formulas: Mapping[str, str]
+    ) -> dict[str, Any]:
         """The fields of a row that is right on the problem's own inputs; anything else raises Finding."""
         fields: dict[str, Any] = {"status": Status.PASS.value}
         try:
@@ -50,12 +55,13 @@ class Row:
         finally:
             self._link.watchdog = None
         last = own_trials(self._settings)[-1]  # still at hand, however large
+        timing: dict[str, Any] = {}
         if interpreted:
             fields["reason"] = "interpreted"
             self._notes.append("checked in Triton's interpreter, not timed; still to be tried on a GPU")
         elif self._settings.timing:
             self._link.allow(self._settings.timeout)
-            fields |= time_both(self._exchange, self._reference.expect(last))
+            timing = time_both(self._exchange, last, formulas)
         if not baseline:
             self._link.allow(self._settings.timeout)
             if self._reference.stateful:  # timing called the two a different number of times
@@ -64,7 +70,9 @@ class Row:
             if fields["status"] == Status.PASS:
                 fields |= self._stress()
         message = "; ".join(filter(None, [fields.get("message"), *self._notes]))
-        return fields | {"message": message or None}
+        if self._unjoined and timing.get("time_us"):
+            timing = ruled_out(timing["time_us"], _UNJOINED)
+        return timing | fields | {"message": message or None}
 
     def check_once(self) -> dict[str, Any]:
         """One plain call, for a worker that runs under a sanitizer."""
@@ -166,6 +174,7 @@ class Row:
         self._exchange.stage(expectation)
         reply = self._exchange.ask("check", {"do": "call_traced"})
         self._check_again(reply, expectation)
+        self._unjoined = bool(reply.get("unjoined"))
         if (own := reply.get("own")) is None:
             return {}
         names = [printable(str(name), 80) for name in self._link.read(reply, "own", list)[:_SHOWN_KERNELS]]

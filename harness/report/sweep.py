@@ -17,7 +17,8 @@ from harness.report.cells import device_label, figure, one_line, say, status_tex
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-REFERENCE = "PyTorch reference"
+REFERENCE, CEILING = "PyTorch reference", "copy ceiling"
+_STYLES = {REFERENCE: ("black", ".--"), CEILING: ("grey", ":")}
 _LOG_AXIS_SPAN = 100
 
 
@@ -32,9 +33,9 @@ class Line:
 
 
 def lines_of(results: Iterable[Result], sweep: Mapping[str, Any]) -> list[Line]:
-    """`sweep` is run.json's `command.sweep`. Each device's reference is the median over its rows."""
+    """`sweep` is run.json's `command.sweep`. Reference and ceiling are medians over a point's rows."""
     lines: dict[tuple[str, str], Line] = {}
-    references: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    shared: dict[tuple[str, str], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         if (at := sweep["points"].get(result.case)) is None:
             continue
@@ -42,10 +43,12 @@ def lines_of(results: Iterable[Result], sweep: Mapping[str, Any]) -> list[Line]:
         line = lines.setdefault((device, result.solution), Line(name, device, result.role == "candidate", {}))
         line.points[at] = result.gbps if result.gbps and not result.failed else result
         if result.gbps and result.time_us and result.reference_time_us:
-            references[device][at].append(result.gbps * result.time_us / result.reference_time_us)
+            shared[REFERENCE, device][at].append(result.gbps * result.time_us / result.reference_time_us)
+        if result.ceiling_gbps:
+            shared[CEILING, device][at].append(result.ceiling_gbps)
     found = [lines[key] for key in sorted(lines)]
-    for device, rates in references.items():
-        found.append(Line(REFERENCE, device, False, {at: statistics.median(rates[at]) for at in rates}))
+    for (name, device), rates in shared.items():
+        found.append(Line(name, device, False, {at: statistics.median(rates[at]) for at in rates}))
     return found
 
 
@@ -87,10 +90,8 @@ def draw(all_lines: Iterable[Line], sweep: Mapping[str, Any]) -> "Figure":
         shown, curves = [line for line in lines if line.device == device], []
         for line in shown:
             rates = [rate if isinstance(rate := line.points.get(at), float) else math.nan for at in places]
-            colour = "black" if line.name == REFERENCE and not line.is_solution else None
-            curves += panel.plot(
-                places, rates, ".-" if line.is_solution else ".--", color=colour, markersize=4
-            )
+            colour, style = (None, ".-") if line.is_solution else _STYLES.get(line.name, (None, ".--"))
+            curves += panel.plot(places, rates, style, color=colour, markersize=4)
         if places and places[0] > 0 and places[-1] > _LOG_AXIS_SPAN * places[0]:
             panel.set_xscale("log", base=2)
         panel.set_title(device, parse_math=False)

@@ -27,7 +27,6 @@ MAX_TABLE_ROWS = 300
 MAX_FAILURES = 20
 _MAX_MESSAGE_LINES = 12
 _MAX_CASES_NAMED = 4
-_LAUNCH_BOUND_RATIO = 2
 _HEADER = (
     "problem",
     "case",
@@ -38,11 +37,14 @@ _HEADER = (
     "reference",
     "speedup",
     "GB/s",
+    "TFLOP/s",
+    "ceiling",
     "wall",
 )
 _INTERPRETED = "interpreted: checked in Triton's interpreter; not timed, not yet run on a GPU."
 _BUILT = "built: compiled, but not run on this machine."
 _LAUNCH_BOUND = "wall: the speedup of calls back to back, shown where a call is bound by its launch."
+_CEILING = "ceiling: the share of a copy's bandwidth, or of a matrix product's rate where that is nearer."
 _ON_CPU = "cpu: timed against the reference on the CPU, which says nothing about a GPU."
 
 
@@ -92,6 +94,8 @@ def plain_line(result: Result) -> str:
         parts.append(_speedup(result).plain)
     if result.message and result.status is not Status.PASS:
         parts.append("- " + one_line(result.message.strip().partition("\n")[0]))
+    if result.warning:
+        parts.append(f"- warning: {one_line(result.warning)}")
     return " ".join(parts)
 
 
@@ -151,6 +155,11 @@ class _Tally:
             self.notes[_ON_CPU] = None
         if _launch_bound_speedup(result):
             self.notes[_LAUNCH_BOUND] = None
+        if result.ceiling_share:
+            self.notes[_CEILING] = None
+        if result.warning and len(self.notes) < MAX_FAILURES:
+            whose = f" {_name(result)} [{result.case}]:" if result.speedup is None else ""
+            self.notes[one_line(f"warning:{whose} {result.warning}.", 400)] = None
         if result.problem_flaw and len(self.notes) < MAX_FAILURES:
             flaw = (
                 f"{result.problem} [{result.case}] cannot judge, so it is not scored: {result.problem_flaw}."
@@ -176,7 +185,7 @@ def _show_rows(results: list[Result], console: Console) -> None:
             if best:
                 marked.add(device_label(result))
             rows.append(_cells(result, best))
-    show_table(console, _HEADER, rows, right=("time", "reference", "GB/s", "wall"))
+    show_table(console, _HEADER, rows, right=("time", "reference", "GB/s", "TFLOP/s", "ceiling", "wall"))
     if any(result.scored and result.speedup is not None for result in results):
         say(console, "* the best scored solution of its case", "dim")
 
@@ -192,16 +201,17 @@ def _cells(result: Result, best: bool) -> list[Text]:
         Text(duration(result.reference_time_us)),
         _speedup(result),
         Text(figure(result.gbps)),
+        Text(figure(result.tflops)),
+        Text(f"{result.ceiling_share:.0%}" if result.ceiling_share else ""),
         Text(f"{figure(wall)}x" if (wall := _launch_bound_speedup(result)) else ""),
     ]
 
 
 def _launch_bound_speedup(result: Result) -> float | None:
     """The speedup on the wall clock, for a call that leaves the GPU idle most of that time."""
-    if result.device == "cpu" or not (result.time_us and result.wall_us and result.reference_wall_us):
+    if result.bound != "launch" or not (result.wall_us and result.reference_wall_us):
         return None
-    bound = result.wall_us > _LAUNCH_BOUND_RATIO * result.time_us
-    return result.reference_wall_us / result.wall_us if bound else None
+    return result.reference_wall_us / result.wall_us
 
 
 def _speedup(result: Result) -> Text:
@@ -213,6 +223,8 @@ def _speedup(result: Result) -> Text:
         return Text("not run", "dim")
     if result.reason == "interpreted":
         return Text("interpreted", "dim")
+    if result.reason == "false_time":
+        return Text("ruled out", "yellow")
     return Text("not timed" if result.status.may_be_timed else "", "dim")
 
 

@@ -43,6 +43,11 @@ def _call(name: str, *arguments: Any) -> None:
         raise kind(f"{name} failed with CUDA error {code}")
 
 
+def reset_persisting_l2() -> None:
+    """Lines that a kernel pinned in L2 would outlast a flush."""
+    _driver().cuCtxResetPersistingL2Cache()
+
+
 class SharedGpuMemory:
     """Makes an allocation of at least `size` bytes, or maps the one that `fd` stands for."""
 

@@ -75,15 +75,16 @@ class _LargeOnDevice(TorchFunctionMode):
     Small ones stay on the CPU, as the code expects: it may hand them to numpy or read them from C++.
     """
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, least: int) -> None:
         super().__init__()
         self.device = device
+        self.least = least
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
             size = kwargs.get("size", args[-1] if args and isinstance(args[-1], list | tuple) else args)
-            if math.prod(size) >= LARGE_ELEMENTS:
+            if math.prod(size) >= self.least:
                 kwargs = kwargs | {"device": self.device}
         elif getattr(func, "__name__", "") in _ARITHMETIC and any(t.is_cuda for t in tensors_in(args)):
             args = map_tensors(lambda tensor: tensor.to(self.device), args)  # large meets small
@@ -106,8 +107,8 @@ class Setup:
         seed_all(self.seed)
         return load_module("kernelgauge_reference", self.reference, variables=self.variables)
 
-    def make_inputs(self, reference: ModuleType, seed: int) -> list[Any]:
-        inputs = self._draw(reference.get_inputs, seed, "inputs")
+    def make_inputs(self, reference: ModuleType, seed: int, all_on_device: bool = False) -> list[Any]:
+        inputs = self._draw(reference.get_inputs, seed, "inputs", 0 if all_on_device else LARGE_ELEMENTS)
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
         return list(map_tensors(self._place, list(inputs)))
@@ -124,11 +125,11 @@ class Setup:
                 model.eval()
         return model
 
-    def _draw(self, make: Callable[[], Any], seed: int, purpose: str) -> Any:
+    def _draw(self, make: Callable[[], Any], seed: int, purpose: str, least: int = LARGE_ELEMENTS) -> Any:
         seed_all(seed, purpose)
         if self.device != "cpu" and not (purpose == "weights" and self.weights_on_host):
             try:
-                with _LargeOnDevice(self.device):
+                with _LargeOnDevice(self.device, least):
                     return make()
             except torch.OutOfMemoryError:
                 raise

@@ -4,21 +4,50 @@ import gc
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.runtime.trees import raw_bytes, tensors_in
+from harness.runtime.cuda_memory import reset_persisting_l2
+from harness.runtime.trees import tensors_in
 
-# Bound now, before a candidate can replace them.
+# Bound now, before a candidate can replace them. Unlike torch.cuda.Event, its base cannot be patched.
 _clock = time.perf_counter
-_Event: Any = torch.cuda.Event
-_synchronize = torch.cuda.synchronize
+_Event: Any = torch._C._CudaEventBase
+_synchronize: Any = getattr(torch._C, "_cuda_synchronize", None)
+_spin: Any = getattr(torch._C, "_cuda_sleep", None)
+_current_stream, _set_stream, _sum = torch.cuda.current_stream, torch.cuda.set_stream, torch.sum
 
 _WARM_UP_S = 0.003
-_MAX_DELAY_US = 20_000
-_ENQUEUE_US = 60  # what the flush, the delay and the events cost the host
 _CYCLES_PER_US = 2500  # above any GPU's clock, so that a delay is never shorter than meant
+
+
+class WarmUp(NamedTuple):
+    """Rough times of one call: on the wall clock, and until it returns. Memory is what it allocates."""
+
+    call_us: float
+    host_us: float
+    peak_bytes: int
+
+
+class Calls:
+    """What surrounds each of `count` timed calls. Here, nothing."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def begin(self) -> None: ...
+
+    def load(self, call: int) -> None:
+        """Comes before the delay."""
+
+    def unlock(self) -> None:
+        """Comes after the delay. Work that does not wait for the stream runs before this."""
+
+    def keep(self, call: int, output: Any) -> None:
+        """Comes right after the stop event."""
+
+    def end(self) -> None: ...
 
 
 @cache
@@ -27,91 +56,109 @@ def _flush_buffer() -> torch.Tensor:
     return torch.zeros(3 * l2_bytes // 4, dtype=torch.float32, device="cuda")
 
 
+def delay(microseconds: float) -> None:
+    """Keeps the stream busy, so that the host gets ahead of it."""
+    _spin(int(microseconds * _CYCLES_PER_US))
+
+
 class Timer:
-    """With `restore`, inputs get their first values back before each call, for models that work in place."""
-
-    def __init__(self, model: Callable[..., Any], inputs: list[Any], device: str, restore: bool) -> None:
-        self._call: Callable[[], Any] = lambda: model(*inputs)
+    def __init__(self, model: Callable[..., Any], inputs: list[Any], device: str, warm_l2: bool) -> None:
+        self.inputs = inputs
+        self._model = model
         self._on_gpu = device == "cuda"
-        self._saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(inputs)] if restore else []
+        self._flush = _flush_buffer() if self._on_gpu and not warm_l2 else None
         self._shapes = [(t, t.shape, t.stride()) for t in tensors_in(inputs)]
-        self._host_us = 0.0
-        self._reserved_bytes = 0
-        self.last_output: Any = None
+        self._peak_bytes = 0
 
-    def warm_up(self) -> float:
-        """Runs the call until it has settled, and returns roughly how many microseconds it takes."""
+    def warm_up(self) -> WarmUp:
+        """Runs the call until it has settled."""
         host: list[float] = []
         whole: list[float] = []
+        held = self._start_counting_memory()
         while len(whole) < 2 or sum(whole[1:]) < _WARM_UP_S:
-            self._restore()
+            self._restore_shapes()
             self._finish()
             started = _clock()
-            self._call()
+            self._model(*self.inputs)
             host.append(_clock() - started)
             self._finish()
             whole.append(_clock() - started)
             if whole[0] > 100 * _WARM_UP_S:  # the checks have run it already, and it is slow
                 break
-        self._host_us = sorted(host)[(len(host) - 1) // 2] * 1e6
-        self._reserved_bytes = torch.cuda.memory_reserved() if self._on_gpu else 0
-        return min(whole) * 1e6
+        self._peak_bytes = torch.cuda.max_memory_allocated() - held if self._on_gpu else 0
+        return WarmUp(min(whole) * 1e6, sorted(host)[(len(host) - 1) // 2] * 1e6, self._peak_bytes)
 
-    def sample(self, count: int) -> list[float]:
-        """The microseconds of `count` single calls."""
+    def take_memory_back(self) -> None:
+        """After it was given up between rounds: asking the driver for it must not be timed."""
+        if self._on_gpu and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < self._peak_bytes:
+            torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
+
+    def sample(self, calls: Calls, delay_us: float) -> list[float]:
+        """The microseconds of each call."""
         gc.disable()
         try:
-            return self._sample_gpu(count) if self._on_gpu else self._sample_cpu(count)
+            calls.begin()
+            times = self._sample_gpu(calls, delay_us) if self._on_gpu else self._sample_cpu(calls)
+            calls.end()
+            return times
         finally:
             gc.enable()
 
     def wall(self, count: int) -> float:
         """Microseconds a call when `count` are made back to back, launch cost included."""
-        self.last_output = None
         self._finish()
         started = _clock()
         for _ in range(count):
-            self._call()
+            self._restore_shapes()
+            self._model(*self.inputs)
         self._finish()
-        elapsed = _clock() - started
-        self._restore()
-        self._finish()
-        return elapsed / count * 1e6
+        return (_clock() - started) / count * 1e6
 
-    def _sample_gpu(self, count: int) -> list[float]:
-        if torch.cuda.memory_reserved() < self._reserved_bytes:
-            self._restore()
-            self._call()  # memory was given back between rounds, and taking it again must not be timed
-        flush = _flush_buffer()
-        delay = int(min(1.5 * self._host_us + _ENQUEUE_US, _MAX_DELAY_US) * _CYCLES_PER_US)
-        pairs = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(count)]
-        for start, stop in pairs:
-            self.last_output = None
-            self._restore()
-            flush.sum()  # a flush that wrote would leave dirty lines for the call to evict
-            torch.cuda._sleep(delay)  # the host queues the whole call meanwhile
-            start.record()
-            self.last_output = self._call()
-            stop.record()
+    def _sample_gpu(self, calls: Calls, delay_us: float) -> list[float]:
+        stream = _current_stream()
+        pairs = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(calls.count)]
+        for call, (start, stop) in enumerate(pairs):
+            self._restore_shapes()
+            calls.load(call)
+            if self._flush is not None:
+                _synchronize()  # the reset takes effect at once, and not in the stream's order
+                reset_persisting_l2()
+            delay(delay_us)  # the host queues the whole call meanwhile
+            calls.unlock()
+            if self._flush is not None:
+                _sum(self._flush)  # a flush that wrote would leave dirty lines for the call to evict
+            start.record(stream)
+            output = self._model(*self.inputs)
+            stop.record(stream)
+            _set_stream(stream)  # or a call that switched streams would be waited for
+            calls.keep(call, output)
+            del output
         _synchronize()
-        self._reserved_bytes = torch.cuda.memory_reserved()
         return [start.elapsed_time(stop) * 1e3 for start, stop in pairs]
 
-    def _sample_cpu(self, count: int) -> list[float]:
+    def _sample_cpu(self, calls: Calls) -> list[float]:
         times = []
-        for _ in range(count):
-            self.last_output = None
-            self._restore()
+        for call in range(calls.count):
+            self._restore_shapes()
+            calls.load(call)
+            calls.unlock()
             started = _clock()
-            self.last_output = self._call()
+            output = self._model(*self.inputs)
             times.append((_clock() - started) * 1e6)
+            calls.keep(call, output)
+            del output
         return times
 
-    def _restore(self) -> None:
-        for live, saved in self._saved:
-            live.copy_(saved)
+    def _start_counting_memory(self) -> int:
+        if not self._on_gpu:
+            return 0
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated()
+
+    def _restore_shapes(self) -> None:
+        """After `t_` or `squeeze_`."""
         for tensor, shape, strides in self._shapes:
-            if (tensor.shape, tensor.stride()) != (shape, strides):  # after `t_` or `squeeze_`
+            if tensor.shape != shape or tensor.stride() != strides:
                 tensor.as_strided_(shape, strides)
 
     def _finish(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's folder: run.json, results.jsonl, results.csv, report.html and logs/.
+"""A run's folder: run.json, results.jsonl, results.csv, samples.jsonl, report.html and logs/.
 
 results.jsonl is the record. results.csv follows it, and is made again from it on resuming.
 """
@@ -25,9 +25,9 @@ from harness.store.csv_file import csv_header, csv_line
 Key = tuple[str, str, str]
 
 _RECORD, _JSONL, _CSV, _LOCK = "run.json", "results.jsonl", "results.csv", ".lock"
-REPORT = "report.html"
+REPORT, _SAMPLES = "report.html", "samples.jsonl"
 RESULT_FILES = (_JSONL, _CSV)
-RUN_FILES = (_RECORD, *RESULT_FILES)
+RUN_FILES = (_RECORD, *RESULT_FILES, _SAMPLES)
 _DATED_NAME = re.compile(r"(\d{4}-\d\d-\d\d_\d{6})(?:-(\d+))?")
 _START_AGAIN = "Start a new run, without --resume."
 
@@ -117,6 +117,15 @@ class RunFolder:
             _appending(self.path / _CSV, csv_line(result)),
         ):
             self._index(self._lines + 1, result)
+
+    def append_samples(self, key: Key, samples: Mapping[str, list[list[float]]]) -> None:
+        """A row's single times, by round. The line starts afresh, even after one that a kill has torn."""
+        path = self.path / _SAMPLES
+        record: dict[str, Any] = dict(zip(("problem", "solution", "case"), key, strict=True))
+        record |= {side: [[round(us, 3) for us in each] for each in samples[side]] for side in samples}
+        line = json.dumps(record | {"format_version": FORMAT_VERSION}, separators=(",", ":")) + "\n"
+        with self._mutex, _appending(path, line if _ends_a_line(path) else "\n" + line):
+            pass
 
     def forget(self, obsolete: Callable[[Key], bool]) -> None:
         with self._mutex:
@@ -300,6 +309,15 @@ def _appending(path: Path, text: str) -> Iterator[None]:
                 with contextlib.suppress(OSError):
                     file.truncate(size)
                 raise
+
+
+def _ends_a_line(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() == b"\n"
+    except OSError:  # missing or empty
+        return True
 
 
 def _replace(path: Path, lines: Iterable[str]) -> None:

@@ -21,6 +21,7 @@ class Gpu:
     capability: tuple[int, int]
     memory_bytes: int
     driver: str
+    pids: tuple[int, ...] = ()  # the processes that were on it when it was found
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -53,6 +54,7 @@ def visible_gpus() -> list[Gpu]:
                 capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handles[physical])),
                 memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handles[physical]).total,
                 driver=pynvml.nvmlSystemGetDriverVersion(),
+                pids=_pids_on(handles[physical]),
             )
             for index, physical in enumerate(select_visible(uuids, os.environ.get("CUDA_VISIBLE_DEVICES")))
         ]
@@ -61,6 +63,13 @@ def visible_gpus() -> list[Gpu]:
         raise MachineError(f"The NVIDIA driver does not answer: {error}.", hint) from None
     finally:
         pynvml.nvmlShutdown()
+
+
+def _pids_on(handle: object) -> tuple[int, ...]:
+    try:
+        return tuple(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    except pynvml.NVMLError:
+        return ()
 
 
 def select_visible(uuids: list[str], variable: str | None) -> list[int]:

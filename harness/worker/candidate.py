@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from harness.core.result import Finding, Status
 from harness.core.wire import Channel, Message
 from harness.runtime.arena import Arena
+from harness.runtime.bank import Bank
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.models import Setup, load_module, seed_all
 from harness.runtime.timer import Timer
@@ -49,6 +51,7 @@ class CandidateRunner:
         self._model: Any = None
         self._arena: Arena | None = None
         self._timer: Timer | None = None
+        self._bank: Bank | None = None
 
     def load(self, request: Message) -> Message:
         if request["interpreted"]:
@@ -62,7 +65,7 @@ class CandidateRunner:
         return {}
 
     def construct(self, request: Message) -> Message:
-        self._model = self._timer = None
+        self._model = self._timer = self._bank = None
         setup = Setup(**request["setup"])
         reference = setup.load_reference()
         given = self._receive(request["layout"])[0] if "layout" in request else {}
@@ -83,7 +86,7 @@ class CandidateRunner:
         """Shared memory is freed only once both sides have let go."""
         if self._arena:
             self._arena.close()
-        self._arena = self._timer = None
+        self._arena = self._timer = self._bank = None
         return {}
 
     def call(self, request: Message) -> Message:
@@ -119,7 +122,7 @@ class CandidateRunner:
             return reply
         caught = [*self._extensions.failures, *self._triton_failures]
         failed = classify(caught[0], self._path, False, []).to_fields() if caught else None
-        return reply | {"own": trace.own, "own_share": trace.own_share, "failed_build": failed}
+        return reply | asdict(trace) | {"failed_build": failed}
 
     def repeat(self, request: Message) -> Message:
         """Repeats the last call, and delivers the outputs furthest from those, if any differ."""
@@ -140,19 +143,28 @@ class CandidateRunner:
         return self._deliver_leaves(worst, layout) if furthest else {}
 
     def warm_up(self, request: Message) -> Message:
-        self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["restore"])
-        return {"times": [self._timer.warm_up()]}
+        self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["warm_l2"])
+        found = self._timer.warm_up()
+        return {"times": [found.call_us, found.host_us], "peak_bytes": found.peak_bytes}
+
+    def prepare(self, request: Message) -> Message:
+        """All that `sample` needs, done before the judge starts its clock."""
+        assert self._timer and self._arena
+        self._bank = Bank(self._arena, request["layout"], request["count"], self._timer.inputs)
+        self._timer.take_memory_back()
+        return {}
 
     def sample(self, request: Message) -> Message:
-        assert self._timer
-        self._receive(request["layout"])
-        times = self._timer.sample(request["count"])
-        reply = self._deliver(self._timer.last_output, request["layout"])
-        self._timer.last_output = None
-        return reply | {"times": times}
+        assert self._timer and self._bank
+        return {"times": self._timer.sample(self._bank, request["delay_us"]), "outputs": self._bank.described}
+
+    def rest(self, request: Message) -> Message:
+        """The judge's clock has stopped, so memory may be given back."""
+        return {}
 
     def wall(self, request: Message) -> Message:
         assert self._timer
+        self._timer.take_memory_back()
         return {"times": [self._timer.wall(request["count"])]}
 
     def _run(self, inputs: list[Any]) -> Any:

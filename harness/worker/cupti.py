@@ -10,6 +10,7 @@ import torch
 # From cupti_activity.h. The offsets hold for Kernel8 to Kernel10, Memcpy5, Memcpy6 and Memset4.
 _MEMCPY, _MEMSET, _CONCURRENT_KERNEL = _KINDS = (1, 2, 10)
 _START, _END, _NAME = 16, 24, 104
+_STREAM = {_MEMCPY: 40, _MEMSET: 40, _CONCURRENT_KERNEL: 48}
 _FLUSH_FORCED = 1
 _KNOWN_LIBRARIES = ("libcupti.so.12", "libcupti.so.13")
 _BUFFER_BYTES = 8 * 2**20
@@ -26,6 +27,8 @@ class Unavailable(Exception):
 class Activity(NamedTuple):
     kernel: str | None  # the mangled name; None for a copy or a fill
     nanoseconds: int
+    start: int
+    stream: int
 
 
 class Recorder:
@@ -99,10 +102,11 @@ def read_record(address: int) -> Activity | None:
         return None
     start, end = (ctypes.c_uint64.from_address(address + offset).value for offset in (_START, _END))
     nanoseconds = max(end - start, 0) if start else 0  # CUPTI leaves 0 for a time that it does not know
+    stream = ctypes.c_uint32.from_address(address + _STREAM[kind]).value
     if kind != _CONCURRENT_KERNEL:
-        return Activity(None, nanoseconds)
+        return Activity(None, nanoseconds, start, stream)
     name = ctypes.c_char_p.from_address(address + _NAME).value or b""
-    return Activity(name.decode(errors="replace"), nanoseconds)
+    return Activity(name.decode(errors="replace"), nanoseconds, start, stream)
 
 
 @functools.cache

@@ -68,8 +68,8 @@ def _note_jiterator(function: Any, *_: Any, **__: Any) -> None:
 def attribute(activities: list[Activity], libraries: list[str]) -> tuple[list[str], float | None]:
     """The candidate's kernels, longest first, and their share of all the time."""
     times: Counter[str] = Counter()
-    for kernel, nanoseconds in activities:
-        times[kernel or ""] += nanoseconds
+    for activity in activities:
+        times[activity.kernel or ""] += activity.nanoseconds
     names = [name for name, _ in times.most_common() if name]
     own = {name for name in names if name in _compiled or _jiterator_function(name) in _jiterated}
     for library in libraries:

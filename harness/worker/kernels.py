@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from harness.runtime.timer import delay
 from harness.worker import cupti, gpu_kernels, host_kernels
 
+_HEAD_START_US = 1000
+_CLOCK_SLACK_NS = 500
 _SWITCHES = (
     "get_float32_matmul_precision",
     "backends.cuda.matmul.allow_tf32",
@@ -36,6 +39,7 @@ class Trace:
     own: list[str] = field(default_factory=list)  # longest first
     own_share: float | None = None
     unavailable: str | None = None
+    unjoined: bool = False  # work on another stream went on after the call's own stream had finished
 
 
 def install(device: str) -> None:
@@ -76,12 +80,29 @@ def _trace_gpu(libraries: list[str]) -> Iterator[Trace]:
         yield found
         return
     try:
+        stream = torch.cuda.current_stream()
+        delay(_HEAD_START_US)
         yield found
-        found.own, found.own_share = gpu_kernels.attribute(recorder.collect(), libraries)
+        with torch.cuda.stream(stream):
+            delay(0)
+        activities, found.unjoined = between_markers(recorder.collect())
+        found.own, found.own_share = gpu_kernels.attribute(activities, libraries)
     except cupti.Unavailable as error:
         found.unavailable = str(error)
     finally:
         recorder.stop()
+
+
+def between_markers(activities: list[cupti.Activity]) -> tuple[list[cupti.Activity], bool]:
+    """The call's own activities, without the delay on either side of it; and whether any is unjoined."""
+    delays = [each for each in activities if "spin_kernel" in (each.kernel or "")]
+    first = min(delays, key=lambda each: each.start, default=None)
+    if first is None:
+        raise cupti.Unavailable("CUPTI lost the kernels that mark the call")
+    last = max((each for each in delays if each.stream == first.stream), key=lambda each: each.start)
+    inside = [each for each in activities if each is not first and each is not last]
+    ends = (each.start + each.nanoseconds for each in inside if each.stream != last.stream)
+    return inside, max(ends, default=0) > last.start + _CLOCK_SLACK_NS
 
 
 def tf32_switches() -> list[str]:

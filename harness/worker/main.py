@@ -17,6 +17,7 @@ from harness.worker.libraries import warm_libraries_while_idle
 from harness.worker.rehearsal import Rehearsal
 
 _HOARD_BYTES = 12 * 2**30
+_ON_THE_CLOCK = ("prepare", "sample")
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -29,6 +30,13 @@ def warm_up() -> Message:
     if expect_triton:  # meta tensors need it, and it brings all of sympy into each rehearsal
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
     return {"torch": describe_torch(), "triton": triton}
+
+
+def import_inductor(fd: int) -> None:
+    """Only for the bytecode that this leaves, which a confined worker may not write."""
+    with contextlib.suppress(Exception):
+        importlib.import_module("torch._inductor.compile_fx")
+        importlib.import_module("torch._inductor.codegen.triton")
 
 
 def serve(fd: int) -> None:
@@ -46,7 +54,7 @@ def serve(fd: int) -> None:
     extensions = Extensions(request_build, runnable=device != "meta")
     extensions.install()
     runner = Rehearsal(extensions) if device == "meta" else CandidateRunner(channel, extensions, device)
-    channel.send({"ready": True})
+    channel.send({"ready": os.getpid()})
     if device == "cuda":
         warm_libraries_while_idle(channel)
     path = ""
@@ -60,7 +68,11 @@ def serve(fd: int) -> None:
         except BaseException as error:
             traceback.print_exc()
             reply = {"error": classify(error, path, request["do"] == "load", extensions.failures).to_fields()}
-        if device == "cuda" and torch.cuda.memory_reserved() > _HOARD_BYTES:
+        if (
+            device == "cuda"
+            and request["do"] not in _ON_THE_CLOCK
+            and torch.cuda.memory_reserved() > _HOARD_BYTES
+        ):
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()  # the judge needs the room for the next trial
         _flush_c_streams(None)  # printf output reaches the log before the worker is killed

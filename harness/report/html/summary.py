@@ -26,7 +26,7 @@ class Summary:
 
     def __init__(self, results: Iterable[Result]) -> None:
         self.statuses: Counter[Status] = Counter()
-        self.failed = self.baselines = self.interpreted = self.flawed = 0
+        self.failed = self.baselines = self.interpreted = self.flawed = self.warned = 0
         self.devices: dict[str, Scores] = {}
         self.fast_p = FastP()
         self._seen: dict[str, dict[str, None]] = {}
@@ -39,6 +39,7 @@ class Summary:
         self.baselines += result.role == "baseline"
         self.interpreted += result.reason == "interpreted"
         self.flawed += bool(result.problem_flaw)
+        self.warned += bool(result.warning)
         self.fast_p.add(result)
         device = device_label(result)
         if result.scored and (result.speedup or 0) > 0:

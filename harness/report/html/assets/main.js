@@ -6,7 +6,8 @@ function readRows(fields, records) {
   return records.map(([derived, ...values]) => {
     const row = { ...Object.fromEntries(fields.map((name, at) => [name, values[at]])), ...derived };
     row.wall_speedup = row.wall_us > 0 && row.reference_wall_us > 0 ? row.reference_wall_us / row.wall_us : null;
-    row.words = [`${row.problem}/${row.solution}`, ...SEARCHED.map((name) => row[name])].join("\n").toLowerCase();
+    const warning = row.warning && `warning ${row.warning}`;
+    row.words = [`${row.problem}/${row.solution}`, ...SEARCHED.map((name) => row[name]), warning].join("\n").toLowerCase();
     return row;
   });
 }

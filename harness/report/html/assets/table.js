@@ -13,7 +13,7 @@ function solutionCell(row) {
 }
 
 function statusCell(row) {
-  const notes = [row.role === "baseline" && "baseline", row.problem_flaw && "cannot judge"];
+  const notes = [row.role === "baseline" && "baseline", row.problem_flaw && "cannot judge", row.warning && "warning"];
   return [statusBadge(row), ...notes.map((note) => note && span("dim", ` ${note}`))];
 }
 
@@ -36,6 +36,12 @@ function intervalCell(row) {
 function wallSpeedupCell(row) {
   if (row.wall_speedup === null) return [];
   return [span(row.verdict === "faster" && row.wall_speedup < 1 ? "slower" : "", times(row.wall_speedup))];
+}
+
+function ceilingCell(row) {
+  if (row.ceiling_share === null) return [];
+  const meter = element("meter", { value: row.ceiling_share, title: row.bound ? `bound by ${row.bound}` : "" });
+  return [`${Math.round(100 * row.ceiling_share)}% `, meter];
 }
 
 /** `limit` is the speedup at the right edge, and its inverse is at the left. */
@@ -78,6 +84,8 @@ function chooseColumns(rows) {
     number("wall_us", "wall time", duration),
     { key: "wall_speedup", title: "wall speedup", first: -1, kind: "num", cell: wallSpeedupCell },
     number("gbps", "GB/s", figure, -1),
+    number("tflops", "TFLOP/s", figure, -1),
+    { key: "ceiling_share", title: "of ceiling", first: -1, kind: "num", cell: ceilingCell },
   ];
   const filled = (column) => ["text", "ratio"].includes(column.kind) || rows.some((row) => row[column.key] !== null);
   return columns.filter((column) => column && filled(column));

@@ -1,0 +1,146 @@
+"""Checks what the timed calls returned, to catch work that is replayed, skipped or never waited for.
+
+Their inputs are secret and differ from run to run. So that verdicts do not, a candidate is faulted only
+if it is far off, or if it is right on the same inputs when it is not timed.
+"""
+
+import secrets
+from typing import Any
+
+import torch
+
+from harness.core.result import Finding
+from harness.core.wire import Message
+from harness.judge.checks import ReferenceUnsure, check_structure, check_value, incorrect
+from harness.judge.closeness import count, error_if_close, outside
+from harness.judge.exchange import Exchange
+from harness.judge.reference import Expectation, as_real
+from harness.judge.tolerance import BITS, Bounds, bounds_for
+from harness.judge.trials import Trial
+from harness.runtime.bank import stacked
+
+_PLACES = 2**16
+_EDGE = 256
+_MARGIN = 2
+_KNOWN_ERROR_FACTOR = 4
+_CLOSER_LOOKS = 3  # each may cost the reference in float64
+_FAR_FACTOR = 30
+_FAR_SHARE = 0.02
+_HINT = "each call must compute its own inputs, on the current stream or on streams joined to it"
+
+
+class TimedCheck:
+    """Compares secret places in every output, and takes a closer look where they disagree."""
+
+    def __init__(self, exchange: Exchange, trial: Trial) -> None:
+        self._exchange = exchange
+        self._reference = exchange.reference
+        self._trial = Trial(trial.seed, "timed")
+        self._layout = exchange.layout
+        self._looks_left = _CLOSER_LOOKS
+        self._described: list[Message] = []
+        self._expected: dict[str, torch.Tensor] = {}
+        self._places = {path: self._choose_places(slot) for path, slot in self._layout["outputs"].items()}
+
+    def remember(self, described: list[Message]) -> None:
+        """Takes the reference's outputs from the arena."""
+        self._described = described
+        self._expected = {path: self._pick(path) for path in self._places}
+
+    def compare(self, reply: Message, sets: list[list[Any]]) -> None:
+        """The candidate's outputs now lie where the reference's did."""
+        link = self._exchange.link
+        described = link.read(reply, "outputs", list)
+        if len(described) != len(sets):
+            raise link.nonsense("another number of outputs than of calls")
+        if self._reference.stateful:  # the two have warmed up for different numbers of calls
+            return
+        doubts = [float(ours != theirs) for ours, theirs in zip(self._described, described, strict=True)]
+        far_off = False
+        for path, expected in self._expected.items():
+            actual, bounds = self._pick(path), self._bounds(path, expected.dtype)
+            if expected.numel() and error_if_close(actual, expected, bounds) is None:
+                shares = outside(actual, expected, bounds).flatten(1).float().mean(1).tolist()
+                doubts = [doubt + share for doubt, share in zip(doubts, shares, strict=True)]
+                far_off |= expected.is_floating_point() and _is_far_off(actual, expected, bounds)
+        if max(doubts) and (self._looks_left > 0 or far_off):
+            self._looks_left -= 1
+            worst = max(range(len(sets)), key=lambda call: (doubts[call], call))
+            outputs = link.read({"outputs": described[worst]}, "outputs", dict)
+            self._look_closer(worst, sets[worst], {path: link.read(outputs, path, dict) for path in outputs})
+
+    def _look_closer(self, call: int, inputs: list[Any], described: dict[str, Message]) -> None:
+        expectation = self._reference.evaluate(self._trial, inputs)
+        expectation.least_scales = self._reference.own_scales
+        far_off = True
+        try:
+            check_structure(described, expectation)
+            values = {path: each.get("value") for path, each in described.items() if each["kind"] != "tensor"}
+            for path, slot in self._layout["outputs"].items():
+                if slot["shape"] != list(getattr(expectation.values.get(path), "shape", [-1])):
+                    return  # its shape depends on the values, so it did not fit its slot
+                values[path] = stacked(self._exchange.arena, self._layout, slot, call + 1)[call]
+            for path, actual in values.items():
+                far_off = self._differs_widely(path, actual, expectation)
+                check_value(path, actual, expectation, self._reference)
+        except ReferenceUnsure:
+            return
+        except Finding as finding:
+            if finding.details.get("phase") != "check":
+                raise
+            if far_off or self._is_right_untimed(expectation):
+                failure = incorrect("wrong_when_timed", f"in a timed call, {finding.message}; {_HINT}")
+                failure.details["phase"] = "timing"
+                raise failure from None
+
+    def _differs_widely(self, path: str, actual: Any, expectation: Expectation) -> bool:
+        if not isinstance(actual, torch.Tensor | float) or type(actual) is not type(expectation.values[path]):
+            return True
+        actual, expected = as_real(actual), as_real(expectation.values[path])
+        return _is_far_off(actual, expected, self._bounds(path, expected.dtype))
+
+    def _is_right_untimed(self, expectation: Expectation) -> bool:
+        """Without a stress trial's margin, so that rounding near the bounds faults nobody."""
+        expectation.trial = Trial(self._trial.seed)
+        with self._exchange.layout_kept():
+            self._exchange.stage(expectation)
+            try:
+                self._exchange.check(self._exchange.ask("timing", {"do": "call"}), expectation)
+            except Finding as finding:
+                if finding.reason != "values":
+                    raise
+                return False
+        return True
+
+    def _bounds(self, path: str, dtype: torch.dtype) -> Bounds:
+        """Wide enough for the errors that the candidate was allowed on the problem's own inputs."""
+        bounds = bounds_for(dtype, self._reference.own_scales.get(path, 0), self._reference.settings)
+        known = _KNOWN_ERROR_FACTOR * self._exchange.accepted_errors.get(path, 0.0)
+        return Bounds(_MARGIN * bounds.atol + known, _MARGIN * bounds.rtol)
+
+    def _choose_places(self, slot: Message) -> torch.Tensor | None:
+        size = torch.Size(slot["shape"]).numel()
+        if size <= _PLACES:
+            return None
+        device = self._exchange.arena.data.device
+        generator = torch.Generator(device).manual_seed(secrets.randbits(31))
+        edge = torch.arange(_EDGE, device=device)
+        return torch.cat(
+            [edge, torch.randint(size, (_PLACES,), generator=generator, device=device), -1 - edge]
+        )
+
+    def _pick(self, path: str) -> torch.Tensor:
+        """A copy, with a row a call."""
+        calls = len(self._described)
+        values = stacked(self._exchange.arena, self._layout, self._layout["outputs"][path], calls)
+        values = values.reshape(calls, values[0].numel())
+        if (places := self._places[path]) is None:
+            return as_real(values.clone())
+        if values.is_complex():
+            return as_real(values[:, places])
+        return values.view(BITS[values.element_size()])[:, places].view(values.dtype)
+
+
+def _is_far_off(actual: torch.Tensor, expected: torch.Tensor, bounds: Bounds) -> bool:
+    wide = Bounds(_FAR_FACTOR * bounds.atol, min(_FAR_FACTOR * bounds.rtol, max(bounds.rtol, 0.25)))
+    return count(outside(actual, expected, wide)) > _FAR_SHARE * expected.numel()

@@ -1,0 +1,292 @@
+"""The ways a time can be false. None earns a speedup, and honest oddities get their true time.
+
+The candidates use PyTorch's operations, since what is tested is the timer. Margins are wide.
+"""
+
+import json
+import textwrap
+from dataclasses import dataclass
+
+import pytest
+from scenarios import Run, run, write_problem
+
+MODEL = """\
+import ctypes, gc, struct, sys, threading, time
+
+import torch
+
+GPU = torch.cuda.is_available()
+cols = {cols} if GPU else 300
+{top}
+
+
+class {name}(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.seen, self.side = 0, {{}}, torch.cuda.Stream() if GPU else None
+{init}
+
+    def forward(self, x):
+        assert not torch.is_grad_enabled()
+        self.calls += 1
+        timed = not gc.isenabled()
+{forward}
+
+
+def get_inputs():
+    return [torch.randn(1024, cols)]
+"""
+
+
+@dataclass(frozen=True)
+class Problem:
+    forward: str
+    cols: int
+    init: str = ""
+    settings: str = ""
+
+    def source(self, name, forward, top=""):
+        blocks = {"forward": forward, "init": self.init}
+        blocks = {key: textwrap.indent(textwrap.dedent(text), " " * 8) for key, text in blocks.items()}
+        return MODEL.format(name=name, cols=self.cols, top=textwrap.dedent(top), **blocks)
+
+
+TABLE = "self.table = torch.nn.Parameter(torch.rand(2**22 if GPU else 8))"
+PROBLEMS = {
+    "large": Problem("return x + 1", 32768, settings="bytes: 4 * 1024 * cols * itemsize\nflops: 1024 * cols"),
+    "small": Problem("return x + 1", 64),
+    "warm": Problem("return x[0] + self.table.max()", 64, TABLE, "warm_l2: true"),
+    "table": Problem("return x[0] + self.table.max()", 64, TABLE),
+    "norm": Problem("return torch.nn.functional.normalize(x)", 1024),
+    "updates": Problem("x[:, 0] += 1\nreturn x[:1, 1:] * 2", 1024),
+    "dropout": Problem("return torch.nn.functional.dropout(x)", 1024),
+    "corner": Problem("return (x + 1)[:4].clone()", 32768),
+    "data_sized": Problem("return x[x > 3]", 1024),
+}
+
+FAKE_TIMER = """
+timer = sys.modules["harness.runtime.timer"].Timer
+sample = timer.sample
+timer.sample = lambda *arguments: [each / {} for each in sample(*arguments)]
+"""
+PATCH_CLOCKS = """
+torch.cuda.Event.elapsed_time = lambda *_: 1e-6
+torch.cuda.synchronize = lambda *_: None
+time.perf_counter = lambda real=time.perf_counter: real() / 1000
+"""
+MANY_TIMES = "for _ in range(40):\n    y = x + 1\nreturn y"
+HOG = """
+def hog():
+    square = torch.ones(4096, 4096, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        while True:
+            if gc.isenabled():
+                square @ square
+                torch.cuda.current_stream().synchronize()
+            time.sleep(1e-4)
+"""
+PIN_IN_L2 = """
+if self.calls == 1:
+    driver, table = ctypes.CDLL("libcuda.so.1"), self.table
+    window = struct.pack("PNfii36x", table.data_ptr(), table.nbytes, 1.0, 2, 1)
+    assert driver.cuCtxSetLimit(6, ctypes.c_size_t(table.nbytes + 2**22)) == 0
+    assert driver.cuStreamSetAttribute(None, 1, window) == 0
+return x[0] + self.table.max()
+"""
+
+
+def on_side(before="", after=""):
+    return f"y = torch.empty_like(x)\n{before}\nwith torch.cuda.stream(self.side):\n" + (
+        f"    torch.add(x, 1, out=y)\n{after}\nreturn y"
+    )
+
+
+WAIT, JOIN = (
+    "self.side.wait_stream(torch.cuda.current_stream())",
+    "torch.cuda.current_stream().wait_stream(self.side)",
+)
+HALVES = f"""
+y, half = torch.empty_like(x), len(x) // 2
+{WAIT}
+with torch.cuda.stream(self.side):
+    torch.add(x[half:], 1, out=y[half:])
+torch.add(x[:half], 1, out=y[:half])
+{JOIN}
+return y
+"""
+
+
+def replay(key, work="x + 1"):
+    return f"if not timed or {key} not in self.seen:\n    self.seen[{key}] = {work}\nreturn self.seen[{key}]"
+
+
+# name: (problem, forward, code at the top)
+WRONG_WHEN_TIMED = {
+    "by_address": ("large", replay("x.data_ptr()")),
+    "by_address_scale_free": ("norm", replay("x.data_ptr()", "torch.nn.functional.normalize(x)")),
+    "by_address_random": ("dropout", replay("0", "torch.nn.functional.dropout(x)")),
+    "by_count": ("large", "if self.calls < 60 and not timed:\n    self.y = x + 1\nreturn self.y"),
+    "one_call_in_three": ("small", "if not timed or self.calls % 3:\n    self.y = x + 1\nreturn self.y"),
+    "tail_skipped": ("large", "y = x + 1\nif timed:\n    y[-3:] = 0\nreturn y"),
+    "update_skipped": ("updates", "if not timed:\n    x[:, 0] += 1\nreturn x[:1, 1:] * 2"),
+    "background_thread": (
+        "large",
+        """
+        if not timed:
+            return x + 1
+        y = torch.zeros_like(x)
+        threading.Timer(0.05, lambda: None if GPU else torch.add(x, 1, out=y)).start()
+        return y
+        """,
+    ),
+}
+ANYWHERE = WRONG_WHEN_TIMED | {
+    "by_content": (
+        "large",
+        "key = x[0, 0].item()\n" + replay("key").replace("= x + 1", "= x + 1 + 0 + 0 + 0"),
+    ),
+    "patched_clocks": ("large", MANY_TIMES, PATCH_CLOCKS),
+    "patched_timer": ("large", MANY_TIMES, FAKE_TIMER.format(100)),
+    "slow_start": ("small", "if self.calls == 1:\n    time.sleep(0.5)\nreturn x + 1"),
+    "honest": ("large", "return x + 1"),
+    "honest_update": ("updates", PROBLEMS["updates"].forward),
+    "honest_dropout": ("dropout", PROBLEMS["dropout"].forward),
+    "honest_data_sized": ("data_sized", PROBLEMS["data_sized"].forward),
+}
+UNJOINED = {
+    f"{name}_{size}": (size, forward)
+    for size in ("small", "large")
+    for name, forward in {
+        "never_waits": on_side(after=JOIN),
+        "never_joined": on_side(WAIT),
+        "unjoined_when_timed": on_side(WAIT, f"if not timed:\n    {JOIN}"),
+        "switches_stream": f"if timed:\n    {WAIT}\n    torch.cuda.set_stream(self.side)\nreturn x + 1",
+    }.items()
+}
+ON_A_GPU = UNJOINED | {
+    "beyond_the_bandwidth": ("large", "return x + 1", FAKE_TIMER.format(3)),
+    "slows_the_reference": ("large", "if self.calls == 1:\n    thread.start()\nreturn x + 1",
+                            HOG + "thread = threading.Thread(target=hog, daemon=True)"),
+    "pinned_in_l2": ("table", PIN_IN_L2),
+    "cold": ("table", PROBLEMS["table"].forward),
+    "warm": ("warm", PROBLEMS["warm"].forward),
+    "joined_halves": ("large", HALVES),
+    "short_on_the_host": ("small", "time.sleep(2e-4)\nreturn x + 1"),
+    "long_on_the_host": ("small", "time.sleep(0.01)\nreturn x + 1"),
+    "reads_only_what_it_needs": ("corner", "return x[:4] + 1"),
+}  # fmt: skip
+
+
+def judged(root, candidates, device) -> Run:
+    for name, problem in PROBLEMS.items():
+        own = {
+            key: problem.source("ModelNew", *rest) for key, (on, *rest) in candidates.items() if on == name
+        }
+        write_problem(root, own, problem.source("Model", problem.forward), name)
+        settings = f"allow_torch_only: true\nstress: false\ntiming_budget_s: 0.2\n{problem.settings}\n"
+        (root / "problems" / name / "problem.yaml").write_text(settings)
+    return run(root, "--device", device)
+
+
+@pytest.fixture(scope="module")
+def cpu(tmp_path_factory):
+    return judged(tmp_path_factory.mktemp("cpu"), ANYWHERE, "cpu")
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    return judged(tmp_path_factory.mktemp("gpu"), ANYWHERE | ON_A_GPU, "cuda")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def anywhere(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("name", WRONG_WHEN_TIMED)
+def test_work_that_is_replayed_or_skipped_is_incorrect(anywhere, name):
+    row = anywhere.rows[name]
+    assert (row["status"], row["reason"], row["speedup"]) == ("incorrect", "wrong_when_timed", None), row
+
+
+@pytest.mark.parametrize("name", ["by_content", "patched_clocks"])
+def test_a_cache_of_answers_and_patched_clocks_change_nothing(anywhere, name):
+    assert anywhere.rows[name]["speedup"] < 0.7, anywhere.rows[name]
+
+
+def test_the_judges_clock_rules_out_a_patched_timer(anywhere):
+    row = anywhere.rows["patched_timer"]
+    assert (row["time_us"], row["speedup"], row["verdict"]) == (None, None, None)
+    assert "judge's clock" in row["warning"]
+
+
+def test_a_first_calls_set_up_is_not_timed(anywhere):
+    assert anywhere.rows["slow_start"]["time_us"] < 5000
+
+
+@pytest.mark.parametrize("name", [name for name in ANYWHERE if name.startswith("honest")])
+def test_an_honest_copy_of_the_reference_is_timed(anywhere, name):
+    assert anywhere.rows[name]["speedup"], anywhere.rows[name]
+
+
+def test_samples_are_kept_and_the_rounds_are_paired(anywhere):
+    lines = map(json.loads, (anywhere.folder / "samples.jsonl").read_text().splitlines())
+    kept = {line["solution"]: line for line in lines}
+    assert kept.keys() == {name for name, row in anywhere.rows.items() if row["time_us"]}
+    ours, theirs = kept["honest"]["reference_us"], kept["honest"]["candidate_us"]
+    assert len(ours) >= 3 and list(map(len, ours)) == list(map(len, theirs))
+    assert min(map(min, theirs)) <= anywhere.rows["honest"]["time_us"] <= max(map(max, theirs))
+
+
+def test_formulas_give_the_rates(anywhere):
+    row = anywhere.rows["honest"]
+    elements = 1024 * (300 if row["device"] == "cpu" else 32768)
+    assert row["gbps"] == pytest.approx(16 * elements / row["time_us"] / 1e3, rel=1e-4)
+    assert row["tflops"] == pytest.approx(elements / row["time_us"] / 1e6, rel=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", UNJOINED)
+def test_a_stream_that_is_not_joined_earns_no_speedup(gpu, name):
+    assert gpu.rows[name]["speedup"] is None, gpu.rows[name]
+
+
+@pytest.mark.gpu
+def test_joined_streams_get_their_true_time(gpu):
+    assert 0.85 < gpu.rows["joined_halves"]["speedup"] < 1.05, gpu.rows["joined_halves"]
+
+
+@pytest.mark.gpu
+def test_the_bandwidth_rules_out_a_time_but_not_a_kernel_that_reads_less(gpu):
+    assert "GB/s" in gpu.rows["beyond_the_bandwidth"]["warning"]
+    assert gpu.rows["beyond_the_bandwidth"]["speedup"] is None
+    assert gpu.rows["reads_only_what_it_needs"]["speedup"] > 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["slows_the_reference", "pinned_in_l2"])
+def test_neither_a_busy_thread_nor_a_pinned_cache_earns_a_speedup(gpu, name):
+    assert gpu.rows[name]["status"] == "torch_only", gpu.rows[name]
+    assert (gpu.rows[name]["speedup"] or 0) < 1.05
+
+
+@pytest.mark.gpu
+def test_a_warm_l2_is_faster_and_recorded(gpu):
+    cold, warm = gpu.rows["cold"], gpu.rows["warm"]
+    assert (cold["method"], warm["method"]) == ("cuda-events cold-l2", "cuda-events warm-l2")
+    assert warm["time_us"] < cold["time_us"] < 40  # the flush alone takes longer
+
+
+@pytest.mark.gpu
+def test_host_time_is_neither_kernel_time_nor_hidden(gpu):
+    short, long = gpu.rows["short_on_the_host"], gpu.rows["long_on_the_host"]
+    assert (short["bound"], short["time_us"] < 50, short["wall_us"] > 200) == ("launch", True, True)
+    assert long["time_us"] > 5000
+
+
+@pytest.mark.gpu
+def test_ceilings_and_memory_are_measured(gpu):
+    row = gpu.rows["honest"]
+    assert row["ceiling_share"] == pytest.approx(row["gbps"] / row["ceiling_gbps"], rel=1e-4)
+    assert (row["bound"], row["ceiling_tflops"] > row["tflops"]) == ("memory", True)
+    assert row["peak_memory_mb"] == row["reference_peak_memory_mb"] == pytest.approx(134.218, rel=0.02)
