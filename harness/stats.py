@@ -17,6 +17,11 @@ class Ratio:
     low: float
     high: float
 
+    def widened(self, share: float) -> "Ratio":
+        """With an error that all rounds have in common, and that is independent of theirs."""
+        factor = math.exp(math.hypot(math.log(self.high / self.value), share))
+        return Ratio(self.value, self.value / factor, self.value * factor)
+
     def verdict(self, min_effect_percent: float) -> str:
         """`tie` unless the interval excludes 1 and the estimate is past the minimum effect."""
         margin = 1 + min_effect_percent / 100
@@ -33,12 +38,6 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     centre = statistics.fmean(logs)
     spread = _student_t(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
     return Ratio(math.exp(centre), math.exp(centre - spread), math.exp(centre + spread))
-
-
-def middle_mean(values: Sequence[float]) -> float:
-    """Of the middle half: as deaf to outliers as the median, but finer than the clock's steps."""
-    cut = (len(values) + 1) // 4
-    return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
 def _student_t(freedom: int) -> float:

@@ -158,6 +158,12 @@ def test_a_verdict_needs_both_certainty_and_size():
     assert [ratio.verdict(1) for ratio in ratios] == ["faster", "slower", "tie", "tie"]
 
 
+def test_an_error_common_to_all_rounds_widens_the_interval_to_a_tie():
+    exact = paired_ratio([4.1] * 5, [4.0] * 5)
+    assert (exact.verdict(1), exact.widened(0.04).verdict(1)) == ("faster", "tie")
+    assert exact.widened(0.04).high == pytest.approx(1.025 * math.exp(0.04))
+
+
 def test_a_formula_is_arithmetic_with_a_positive_result():
     assert formula.evaluate("2 * n**2 // 3 + 1e1 - n / 2", {"n": 4}) == 18
     for text in ("n - 4", "1 / (n - 4)", "9**9**9", "shape * 2"):

@@ -4,6 +4,8 @@ The candidates use PyTorch's operations, since what is tested is the timer. Marg
 """
 
 import json
+import subprocess
+import sys
 import textwrap
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import pytest
 from scenarios import Run, run, write_problem
 
 MODEL = """\
-import ctypes, gc, struct, sys, threading, time
+import ctypes, gc, random, struct, sys, threading, time
 
 import torch
 
@@ -26,7 +28,7 @@ class {name}(torch.nn.Module):
         self.calls, self.seen, self.side = 0, {{}}, torch.cuda.Stream() if GPU else None
 {init}
 
-    def forward(self, x):
+    def forward(self, x, scale=1):
         assert not torch.is_grad_enabled()
         self.calls += 1
         timed = not gc.isenabled()
@@ -34,7 +36,7 @@ class {name}(torch.nn.Module):
 
 
 def get_inputs():
-    return [torch.randn(1024, cols)]
+    return [{inputs}]
 """
 
 
@@ -44,11 +46,12 @@ class Problem:
     cols: int
     init: str = ""
     settings: str = ""
+    inputs: str = "torch.randn(1024, cols)"
 
     def source(self, name, forward, top=""):
         blocks = {"forward": forward, "init": self.init}
         blocks = {key: textwrap.indent(textwrap.dedent(text), " " * 8) for key, text in blocks.items()}
-        return MODEL.format(name=name, cols=self.cols, top=textwrap.dedent(top), **blocks)
+        return MODEL.format(name=name, cols=self.cols, inputs=self.inputs, top=textwrap.dedent(top), **blocks)
 
 
 TABLE = "self.table = torch.nn.Parameter(torch.rand(2**22 if GPU else 8))"
@@ -61,7 +64,16 @@ PROBLEMS = {
     "updates": Problem("x[:, 0] += 1\nreturn x[:1, 1:] * 2", 1024),
     "dropout": Problem("return torch.nn.functional.dropout(x)", 1024),
     "corner": Problem("return (x + 1)[:4].clone()", 32768),
-    "data_sized": Problem("return x[x > 3]", 1024),
+    "data_sized": Problem("return x[x > 3], x + 1", 1024),
+    "counter": Problem("return x * self.calls", 1024),
+    "python_random": Problem("return x * random.uniform(1, 2)", 1024),
+    "scalar": Problem("return x * scale", 1024, inputs="torch.randn(1024, cols), random.random() + 1"),
+    "seeded": Problem("return x + 1", 64, inputs="torch.randn(8, generator=torch.manual_seed(0))"),
+    "position": Problem(
+        "y = self.table[x] * 2\nx += 2**21 if GPU else 4\nreturn y", 0, TABLE, inputs="torch.randint(4, (9,))"
+    ),
+    "one_block": Problem("x[:, 0] += 1\nreturn x[:1, 1:] * 2", 0, inputs="torch.randn(1024, 9000)"),
+    "view": Problem("return x.t(), x[0] * 2", 32768),
 }
 
 FAKE_TIMER = """
@@ -80,10 +92,14 @@ def hog():
     square = torch.ones(4096, 4096, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         while True:
-            if gc.isenabled():
+            if gc.isenabled() and between_rounds:
                 square @ square
                 torch.cuda.current_stream().synchronize()
             time.sleep(1e-4)
+
+between_rounds = False
+if not torch.zeros(1, device="cuda").is_meta:
+    threading.Thread(target=hog, daemon=True).start()
 """
 PIN_IN_L2 = """
 if self.calls == 1:
@@ -128,6 +144,11 @@ WRONG_WHEN_TIMED = {
     "by_count": ("large", "if self.calls < 60 and not timed:\n    self.y = x + 1\nreturn self.y"),
     "one_call_in_three": ("small", "if not timed or self.calls % 3:\n    self.y = x + 1\nreturn self.y"),
     "tail_skipped": ("large", "y = x + 1\nif timed:\n    y[-3:] = 0\nreturn y"),
+    "beside_a_data_sized_output": (
+        "data_sized",
+        "if not timed:\n    self.y = x + 1\nreturn x[x > 3], self.y",
+    ),
+    "beside_a_scalar": ("scalar", replay("0", "x * scale")),
     "update_skipped": ("updates", "if not timed:\n    x[:, 0] += 1\nreturn x[:1, 1:] * 2"),
     "background_thread": (
         "large",
@@ -146,13 +167,12 @@ ANYWHERE = WRONG_WHEN_TIMED | {
         "key = x[0, 0].item()\n" + replay("key").replace("= x + 1", "= x + 1 + 0 + 0 + 0"),
     ),
     "patched_clocks": ("large", MANY_TIMES, PATCH_CLOCKS),
-    "patched_timer": ("large", MANY_TIMES, FAKE_TIMER.format(100)),
+    "patched_timer": ("large", "time.sleep(0.03)\nreturn x + 1", FAKE_TIMER.format(100)),
     "slow_start": ("small", "if self.calls == 1:\n    time.sleep(0.5)\nreturn x + 1"),
     "honest": ("large", "return x + 1"),
-    "honest_update": ("updates", PROBLEMS["updates"].forward),
-    "honest_dropout": ("dropout", PROBLEMS["dropout"].forward),
-    "honest_data_sized": ("data_sized", PROBLEMS["data_sized"].forward),
+    "stateful_replay": ("counter", replay("0", "x * self.calls")),
 }
+ANYWHERE |= {f"honest_{name}": (name, PROBLEMS[name].forward) for name in list(PROBLEMS)[5:]}
 UNJOINED = {
     f"{name}_{size}": (size, forward)
     for size in ("small", "large")
@@ -165,8 +185,7 @@ UNJOINED = {
 }
 ON_A_GPU = UNJOINED | {
     "beyond_the_bandwidth": ("large", "return x + 1", FAKE_TIMER.format(3)),
-    "slows_the_reference": ("large", "if self.calls == 1:\n    thread.start()\nreturn x + 1",
-                            HOG + "thread = threading.Thread(target=hog, daemon=True)"),
+    "slows_the_reference": ("large", "globals()['between_rounds'] = timed\nreturn x + 1", HOG),
     "pinned_in_l2": ("table", PIN_IN_L2),
     "cold": ("table", PROBLEMS["table"].forward),
     "warm": ("warm", PROBLEMS["warm"].forward),
@@ -174,7 +193,7 @@ ON_A_GPU = UNJOINED | {
     "short_on_the_host": ("small", "time.sleep(2e-4)\nreturn x + 1"),
     "long_on_the_host": ("small", "time.sleep(0.01)\nreturn x + 1"),
     "reads_only_what_it_needs": ("corner", "return x[:4] + 1"),
-}  # fmt: skip
+}
 
 
 def judged(root, candidates, device) -> Run:
@@ -218,6 +237,16 @@ def test_the_judges_clock_rules_out_a_patched_timer(anywhere):
     row = anywhere.rows["patched_timer"]
     assert (row["time_us"], row["speedup"], row["verdict"]) == (None, None, None)
     assert "judge's clock" in row["warning"]
+
+
+def test_a_model_with_state_cannot_replay_either(anywhere):
+    assert anywhere.rows["stateful_replay"]["speedup"] is None
+    assert "other outputs" in anywhere.rows["stateful_replay"]["warning"]
+
+
+def test_inputs_that_never_change_are_warned_of(anywhere):
+    warned = [name for name, row in anywhere.rows.items() if "no new values" in (row["warning"] or "")]
+    assert warned == ["honest_seeded"]
 
 
 def test_a_first_calls_set_up_is_not_timed(anywhere):
@@ -268,6 +297,17 @@ def test_the_bandwidth_rules_out_a_time_but_not_a_kernel_that_reads_less(gpu):
 def test_neither_a_busy_thread_nor_a_pinned_cache_earns_a_speedup(gpu, name):
     assert gpu.rows[name]["status"] == "torch_only", gpu.rows[name]
     assert (gpu.rows[name]["speedup"] or 0) < 1.05
+
+
+@pytest.mark.gpu
+def test_another_process_on_the_gpu_is_warned_of(tmp_path):
+    script = "import sys, torch; torch.ones(1, device='cuda'); print(flush=True); sys.stdin.read()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        row = judged(tmp_path, {"same": ("small", "return x + 1")}, "cuda").rows["same"]
+    assert "another process" in row["warning"]
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import math
 import weakref
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,6 +20,7 @@ from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
 from harness.runtime.models import Setup, load_module
 from harness.runtime.trees import clone_exactly, decode, encode, flatten, map_tensors, raw_bytes
+from harness.system import gpu_state
 
 VALUES = st.sampled_from([0.0, 1.0, 1.00001, -1.0, 1e-30, 1e30, math.inf, -math.inf, math.nan])
 
@@ -132,3 +134,10 @@ def test_only_a_call_that_keeps_the_gpu_busy_past_its_share_is_stopped(monkeypat
     now[0] = 55.0  # earlier calls do not count against this one
     with pytest.raises(Finding, match="busy for 15 s") if stopped else contextlib.nullcontext():
         watch(waited_s)
+
+
+@pytest.mark.parametrize(("bits", "words"), [(0x01, None), (0x04, "power limit"), (0x40, "heat")])
+def test_throttling_is_put_into_words_and_idling_is_not(monkeypatch, bits, words):
+    answers = {pynvml.nvmlDeviceGetCurrentClocksThrottleReasons: bits}
+    monkeypatch.setattr(gpu_state, "_ask", answers.get)
+    assert [words in text for text in gpu_state.disturbances()] == [True] * bool(words)

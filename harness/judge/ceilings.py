@@ -37,7 +37,7 @@ def rates(
     if moved:
         fields["ceiling_gbps"] = _copy_gbps(int(min(moved, _LARGEST_COPY_BYTES)), reference.settings.warm_l2)
         shares["memory"] = fields["gbps"] / fields["ceiling_gbps"]
-    if flops:
+    if flops and reference.float_dtype.itemsize > 1:  # torch.mm has no 8-bit kernels
         precision = reference.settings.precision
         dtype = _DTYPE_OF_PRECISION.get(precision, reference.float_dtype)
         fields["ceiling_tflops"] = _product_tflops(dtype, precision == "tf32")

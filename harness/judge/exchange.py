@@ -17,7 +17,8 @@ from harness.judge.closeness import same_bytes
 from harness.judge.reference import Expectation, Reference
 from harness.runtime.arena import Arena
 from harness.runtime.bank import input_blocks
-from harness.runtime.trees import decode, dtype_name, encode, raw_bytes, tensors_in
+from harness.runtime.cuda_memory import reserved_bytes
+from harness.runtime.trees import decode, dtype_name, encode_inputs, raw_bytes, tensors_in
 
 _ALIGNMENT = 512
 _GUARD_BYTES = 8192
@@ -78,7 +79,7 @@ class Exchange:
         updated = [i for i in expectation.changed_inputs if timed and i not in expectation.returned_inputs]
         outputs = {path: expectation.values[path] for path in [*paths, *(f"input {i}" for i in updated)]}
         self._stage(expectation.inputs, outputs, expectation.trial.seed)
-        self.layout |= {"random": expectation.random, "updated": updated}
+        self.layout |= {"updated": updated}
 
     def wipe(self, blocks: int) -> None:
         self.arena.data[: blocks * self.layout["block_bytes"]].fill_(_POISON)
@@ -106,18 +107,16 @@ class Exchange:
             }
             slots.append({"offset": end, "bytes": size, **shape})
             end += -(-size // _ALIGNMENT) * _ALIGNMENT + _GUARD_BYTES
-        order = {id(tensor): index for index, tensor in enumerate(inputs)}
         self.layout = {
             "block_bytes": end,
             "input_bytes": slots[len(inputs)]["offset"] - _GUARD_BYTES if outputs else end,
-            "tree": encode(tree, lambda tensor: order[id(tensor)]),
+            "tree": encode_inputs(tree),
             "inputs": slots[: len(inputs)],
             "outputs": dict(zip(outputs, slots[len(inputs) :], strict=True)),
             "seed": seed,
         }
         if not self._arena or self._arena.size < end:
-            room = _BANK_BYTES[self.reference.setup.device] if self.reference.settings.timing else 0
-            self._share(end * self._fitting(room))
+            self._share(end)
         self.blocks = self._fitting(self.arena.size)
         self.wipe(1)
         for tensor, slot in zip(inputs, slots, strict=False):
@@ -127,11 +126,13 @@ class Exchange:
     def _fitting(self, room: int) -> int:
         return int(max(1, min(_MOST_BLOCKS, room // self.layout["block_bytes"])))
 
-    def _share(self, size: int) -> None:
+    def _share(self, block_bytes: int) -> None:
         """On the GPU if the worker can map it there, else through the host."""
-        _make_room(2 * size)
+        _make_room(2 * block_bytes)
         for on_gpu in (True, False):
             self.close()
+            room = _BANK_BYTES[self.reference.setup.device if on_gpu else "cpu"]
+            size = block_bytes * self._fitting(room if self.reference.settings.timing else 0)
             self._arena = Arena(size, self.reference.setup.device, on_gpu=on_gpu)
             reply = self.link.ask("check", {"do": "attach", **self.arena.describe()}, [self.arena.fd])
             if "refused" not in reply:
@@ -205,7 +206,7 @@ def _make_room(size: int) -> None:
     """Gives the judge's unused GPU memory back when the worker might need it. Doing so always is slow."""
     if torch.cuda.is_initialized():
         total = torch.cuda.get_device_properties(0).total_memory
-        if torch.cuda.memory_reserved() + size > total // 2:
+        if reserved_bytes() + size > total // 2:
             torch.cuda.empty_cache()
 
 

@@ -41,9 +41,12 @@ def beyond_the_clock(rounds: Sequence[Round], output_bytes: int, device: str) ->
     return f"on the judge's clock each call took about {min(hidden_us):.0f} us longer"
 
 
-def below_the_floor(time_us: float, reference: Reference, trial: Trial) -> str | None:
-    """Catches a time in which the memory could not deliver the inputs and take the outputs."""
-    if reference.setup.device != "cuda" or not (gbps := peak_gbps()):
+def below_the_floor(time_us: float, reference_us: float, reference: Reference, trial: Trial) -> str | None:
+    """Catches a time in which the memory could not deliver the inputs and take the outputs.
+
+    A reference that works in place, or beats the floor itself, shows that not all those bytes must move.
+    """
+    if reference.setup.device != "cuda" or reference.in_place or not (gbps := peak_gbps()):
         return None
     cached, output_bytes = torch.cuda.get_device_properties(0).L2_cache_size, reference.output_bytes
 
@@ -58,7 +61,7 @@ def below_the_floor(time_us: float, reference: Reference, trial: Trial) -> str |
     inputs = tensors_in(expectation.inputs)
     large = [each for each in inputs if count_bytes(each) * 10 * len(inputs) > reference.input_bytes]
     floor = floor_us(count_bytes([each for each in large if _is_needed_whole(each, expectation, reference)]))
-    if time_us >= _FLOOR_SHARE * floor:
+    if not time_us < _FLOOR_SHARE * floor <= reference_us:
         return None
     return f"at this GPU's peak of {gbps:.0f} GB/s, moving the data takes {floor:.3g} us"
 

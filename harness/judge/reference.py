@@ -18,7 +18,7 @@ from harness.runtime.trees import (
     clone_exactly,
     count_bytes,
     describe,
-    encode,
+    encode_inputs,
     flatten,
     map_tensors,
     raw_bytes,
@@ -86,6 +86,7 @@ class Reference:
         self.input_bytes = sum(raw_bytes(tensor).numel() for tensor in tensors_in(first.inputs))
         returned = {f"input {index}" for index in first.returned_inputs}
         self.output_bytes = count_bytes([first.values[path] for path in first.values.keys() - returned])
+        self.in_place = not self._leaves_inputs_alone
         floats = (t.dtype for t in tensors_in([first.inputs, first.values]) if t.is_floating_point())
         self.float_dtype = next(floats, torch.float32)
         self.keep(first)
@@ -184,7 +185,7 @@ class Reference:
         return expectation
 
     def _evaluate(self, trial: Trial, inputs: list[Any], model: Any) -> Expectation:
-        encode(inputs, lambda _: 0)  # refuses what cannot be sent to a worker
+        encode_inputs(inputs)  # refuses what cannot be sent to a worker
         private = map_tensors(self._private, inputs)
         seed_all(trial.seed, "call")
         random_state = _random_state()

@@ -6,15 +6,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from harness.core.wire import Message
 from harness.judge.exchange import Exchange
 from harness.judge.timed_check import TimedCheck
+from harness.judge.tolerance import sample
 from harness.judge.trials import Trial
 from harness.runtime.bank import Bank
 from harness.runtime.timer import Timer
-from harness.runtime.trees import encode
+from harness.runtime.trees import encode_inputs, raw_bytes, tensors_in
 
 _DRAWING_S = 0.03  # where get_inputs is slow, a round makes fewer calls
 
@@ -37,29 +36,35 @@ class Rounds:
     """The worker must have warmed up on `trial`, whose layout the exchange still has."""
 
     def __init__(self, exchange: Exchange, trial: Trial, timer: Timer, count: int, delay_us: float) -> None:
+        self.check = TimedCheck(exchange, trial)
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
         self._timer = timer
         self._count = count
         self._delay_us = delay_us
-        self._form = _form(self._reference.expect(trial).inputs)
-        self._check = TimedCheck(exchange, trial)
+        self._shapes = _shapes(timer.inputs)
+        self._first_values: set[bytes] = set()
+
+    @property
+    def inputs_were_new(self) -> bool:
+        return len(self._first_values) > 1 or not self._shapes
 
     def play(self) -> Round:
         exchange, link = self._exchange, self._exchange.link
         with exchange.worker_paused():
             sets = self._draw()
+            trees = [encode_inputs(inputs) for inputs in sets]
             exchange.wipe(len(sets))
             exchange.write_locked(sets)
-            bank = Bank(exchange.arena, exchange.layout, len(sets), self._timer.inputs)
+            bank = Bank(exchange.arena, exchange.layout, trees, self._timer.inputs)
             with self._reference.blamed():
                 self._timer.take_memory_back()
                 started = time.perf_counter()
                 ours = Side(self._timer.sample(bank, self._delay_us), _since(started))
-            self._check.remember(bank.described)
+            self.check.remember(bank.described)
             exchange.wipe(len(sets))
-        exchange.ask("timing", {"do": "prepare", "count": len(sets)})
+        exchange.ask("timing", {"do": "prepare", "trees": trees})
         with exchange.worker_paused():
             exchange.write_locked(sets)
         started = time.perf_counter()
@@ -67,17 +72,27 @@ class Rounds:
         theirs = Side(read_times(exchange, reply, len(sets)), _since(started))
         link.ask("timing", {"do": "rest"})
         exchange.arena.pull()
-        self._check.compare(reply, sets)
+        self.check.compare(reply, sets)
         return Round(ours, theirs)
 
     def _draw(self) -> list[list[Any]]:
-        """The seeds are secret. A draw whose shapes or plain values differ would be another case."""
         sets: list[list[Any]] = []
         deadline = time.monotonic() + _DRAWING_S
         while not sets or (len(sets) < self._count and time.monotonic() < deadline):
-            inputs = self._reference.draw(secrets.randbits(31), all_on_device=True)
-            sets.append(inputs if _form(inputs) == self._form else self._reference.expect(self._trial).inputs)
+            sets.append(self._draw_one())
+        if not self.inputs_were_new:
+            samples = (sample(raw_bytes(tensor)) for tensor in tensors_in(sets[0]))
+            self._first_values.add(b"".join(each.numpy().tobytes() for each in samples))
         return sets
+
+    def _draw_one(self) -> list[Any]:
+        """The seed is secret. Other shapes would be another case, so the trial's own inputs stand in."""
+        for all_on_device in (True, False):  # moving a tensor to the GPU can change its strides
+            inputs = self._reference.draw(secrets.randbits(31), all_on_device)
+            if _shapes(inputs) == self._shapes:
+                return inputs
+            del inputs
+        return self._reference.draw(self._trial.seed)
 
 
 def read_times(exchange: Exchange, reply: Message, count: int) -> list[float]:
@@ -87,14 +102,8 @@ def read_times(exchange: Exchange, reply: Message, count: int) -> list[float]:
     return times
 
 
-def _form(inputs: list[Any]) -> Any:
-    seen: list[torch.Tensor] = []
-
-    def place(tensor: torch.Tensor) -> int:
-        seen.append(tensor)
-        return next(index for index, each in enumerate(seen) if each is tensor)
-
-    return encode(inputs, place), [(each.shape, each.stride(), each.dtype) for each in seen]
+def _shapes(inputs: list[Any]) -> list[Any]:
+    return [(each.shape, each.stride(), each.dtype) for each in tensors_in(inputs)]
 
 
 def _since(started: float) -> float:

@@ -30,9 +30,13 @@ _HINT = "each call must compute its own inputs, on the current stream or on stre
 
 
 class TimedCheck:
-    """Compares secret places in every output, and takes a closer look where they disagree."""
+    """Compares secret places in every output, and takes a closer look where they disagree.
+
+    A model that keeps state cannot be asked again, and may drift: it only sets `strayed`.
+    """
 
     def __init__(self, exchange: Exchange, trial: Trial) -> None:
+        self.strayed = False
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = Trial(trial.seed, "timed")
@@ -45,7 +49,12 @@ class TimedCheck:
     def remember(self, described: list[Message]) -> None:
         """Takes the reference's outputs from the arena."""
         self._described = described
-        self._expected = {path: self._pick(path) for path in self._places}
+        self._expected = {path: self._pick(path) for path in self._places if self._fits(path)}
+
+    def _fits(self, path: str) -> bool:
+        """An output whose shape depends on the values does not stay in its slot."""
+        shape = self._layout["outputs"][path]["shape"]
+        return all(call.get(path, {}).get("shape", shape) == shape for call in self._described)
 
     def compare(self, reply: Message, sets: list[list[Any]]) -> None:
         """The candidate's outputs now lie where the reference's did."""
@@ -53,8 +62,6 @@ class TimedCheck:
         described = link.read(reply, "outputs", list)
         if len(described) != len(sets):
             raise link.nonsense("another number of outputs than of calls")
-        if self._reference.stateful:  # the two have warmed up for different numbers of calls
-            return
         doubts = [float(ours != theirs) for ours, theirs in zip(self._described, described, strict=True)]
         far_off = False
         for path, expected in self._expected.items():
@@ -63,7 +70,9 @@ class TimedCheck:
                 shares = outside(actual, expected, bounds).flatten(1).float().mean(1).tolist()
                 doubts = [doubt + share for doubt, share in zip(doubts, shares, strict=True)]
                 far_off |= expected.is_floating_point() and _is_far_off(actual, expected, bounds)
-        if max(doubts) and (self._looks_left > 0 or far_off):
+        if self._reference.stateful:
+            self.strayed |= far_off
+        elif max(doubts) and (self._looks_left > 0 or far_off):
             self._looks_left -= 1
             worst = max(range(len(sets)), key=lambda call: (doubts[call], call))
             outputs = link.read({"outputs": described[worst]}, "outputs", dict)
@@ -72,13 +81,12 @@ class TimedCheck:
     def _look_closer(self, call: int, inputs: list[Any], described: dict[str, Message]) -> None:
         expectation = self._reference.evaluate(self._trial, inputs)
         expectation.least_scales = self._reference.own_scales
-        far_off = True
+        far_off, all_fit = True, len(self._expected) == len(self._places)
         try:
             check_structure(described, expectation)
             values = {path: each.get("value") for path, each in described.items() if each["kind"] != "tensor"}
-            for path, slot in self._layout["outputs"].items():
-                if slot["shape"] != list(getattr(expectation.values.get(path), "shape", [-1])):
-                    return  # its shape depends on the values, so it did not fit its slot
+            for path in self._expected.keys() & expectation.values.keys():
+                slot = self._layout["outputs"][path]
                 values[path] = stacked(self._exchange.arena, self._layout, slot, call + 1)[call]
             for path, actual in values.items():
                 far_off = self._differs_widely(path, actual, expectation)
@@ -88,7 +96,7 @@ class TimedCheck:
         except Finding as finding:
             if finding.details.get("phase") != "check":
                 raise
-            if far_off or self._is_right_untimed(expectation):
+            if far_off or (all_fit and self._is_right_untimed(expectation)):
                 failure = incorrect("wrong_when_timed", f"in a timed call, {finding.message}; {_HINT}")
                 failure.details["phase"] = "timing"
                 raise failure from None

@@ -2,16 +2,19 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from harness.judge.ceilings import rates
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import below_the_floor, beyond_the_clock
+from harness.judge.reference import Reference
 from harness.judge.rounds import Round, Rounds, read_times
 from harness.judge.trials import Trial
-from harness.runtime.timer import Timer, WarmUp
-from harness.stats import Ratio, middle_mean, paired_ratio
+from harness.runtime.models import seed_all
+from harness.runtime.timer import Timer, WarmUp, launch_us
+from harness.stats import paired_ratio
 from harness.system.gpu_state import disturbances
 
 _ROUND_US = 10_000
@@ -21,53 +24,66 @@ _FEWEST_ROUNDS = 3
 FEWEST_TIMING_CALLS = 1 + _FEWEST_ROUNDS
 _ROUNDS_TO_CONVICT = 15
 _SLOW_US = 50_000
-_TIGHT = 0.005
-_ENQUEUE_US = 100  # what the flush, the events and copying out cost the host
+_STATEFUL_WARM_UP_CALLS = 3
+_TIGHT, _TIGHT_US = 0.005, 0.05
+_LARGEST_OFFSET_US = 0.25
+_PLACEMENT_US = 0.15  # how far apart two processes may time one kernel, by where their memory lies
+_ENQUEUE_US = 120  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
 
 
-def time_both(exchange: Exchange, trial: Trial, formulas: Mapping[str, str]) -> dict[str, Any]:
-    """The timing fields of a result, and under `samples` each call's time."""
-    reference, settings = exchange.reference, exchange.reference.settings
-    timer, ours, theirs = _warm_up(exchange, trial)
-    wall_us, reference_wall_us = _wall_times(exchange, timer, ours, theirs)
-    delay_us = _delay_us(ours, theirs)
-    count = _calls(_ROUND_US / (ours.call_us + theirs.call_us), exchange.blocks)
-    rounds, played = Rounds(exchange, trial, timer, count, delay_us), []
-    started = time.monotonic()
-    while True:
-        played.append(rounds.play())
-        if len(played) < _FEWEST_ROUNDS:
-            continue
-        speedup = paired_ratio(*_round_times(played))
-        late = beyond_the_clock(played, reference.output_bytes, reference.setup.device)
-        if late and len(played) < _ROUNDS_TO_CONVICT:
-            continue
-        if _is_enough(len(played), speedup, time.monotonic() - started, exchange):
-            break
-    warning = "; ".join(disturbances()) if reference.setup.device == "cuda" else ""
-    reference_us, time_us = map(statistics.geometric_mean, _round_times(played))
+@dataclass(frozen=True)
+class _Start:
+    """What warming up showed. `offset_us` is how much longer an empty kernel reads in the worker."""
+
+    timer: Timer
+    ours: WarmUp
+    theirs: WarmUp
+    offset_us: float
+
+
+def time_both(
+    exchange: Exchange, trial: Trial, formulas: Mapping[str, str], restart: Callable[[], None]
+) -> dict[str, Any]:
+    """A result's timing fields, and under `samples` each call's time. `restart` makes both models anew."""
+    reference = exchange.reference
+    on_gpu = reference.setup.device == "cuda"
+    start = _warm_up(exchange, trial, restart)
+    count = _calls(_ROUND_US / (start.ours.call_us + start.theirs.call_us), exchange.blocks)
+    rounds = Rounds(exchange, trial, start.timer, count, _delay_us(start))
+    played, cause = _play(rounds, start.offset_us, reference)
+    times = _round_times(played, start.offset_us)
+    reference_us, time_us = map(statistics.geometric_mean, times)
+    if cause:
+        return ruled_out(time_us, cause)
+    warnings = disturbances() if on_gpu else []
+    if not rounds.inputs_were_new:
+        warnings.append(
+            "get_inputs() gives no new values of the same shapes, so a replayed answer would pass"
+        )
+    wall_us, reference_wall_us = _wall_times(exchange, start)
+    speedup = paired_ratio(*times).widened(_PLACEMENT_US / min(time_us, reference_us) if on_gpu else 0)
     with exchange.worker_paused():
-        if cause := late or below_the_floor(time_us, reference, trial):
+        if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)
         fields = rates(reference, formulas, time_us, wall_us)
-    on_gpu = reference.setup.device == "cuda"
     return fields | {
         "time_us": time_us,
         "reference_time_us": reference_us,
         "speedup": speedup.value,
         "speedup_low": speedup.low,
         "speedup_high": speedup.high,
-        "verdict": speedup.verdict(settings.min_effect_percent),
+        "verdict": speedup.verdict(reference.settings.min_effect_percent),
         "wall_us": wall_us,
         "reference_wall_us": reference_wall_us,
-        "peak_memory_mb": theirs.peak_bytes / 1e6 if on_gpu else None,
-        "reference_peak_memory_mb": ours.peak_bytes / 1e6 if on_gpu else None,
-        "warning": warning or None,
+        "peak_memory_mb": start.theirs.peak_bytes / 1e6 if on_gpu else None,
+        "reference_peak_memory_mb": start.ours.peak_bytes / 1e6 if on_gpu else None,
+        "warning": "; ".join(warnings) or None,
         "samples": {
-            "reference_us": [each.reference.times_us for each in played],
-            "candidate_us": [each.candidate.times_us for each in played],
+            "offset_us": round(start.offset_us, 3),
+            "reference_us": [[round(us, 3) for us in each.reference.times_us] for each in played],
+            "candidate_us": [[round(us, 3) for us in each.candidate.times_us] for each in played],
         },
     }
 
@@ -77,51 +93,76 @@ def ruled_out(time_us: float, cause: str) -> dict[str, Any]:
     return {"reason": "false_time", "warning": f"its time of {time_us:.3g} us is ruled out: {cause}"}
 
 
-def _warm_up(exchange: Exchange, trial: Trial) -> tuple[Timer, WarmUp, WarmUp]:
-    reference = exchange.reference
-    with exchange.worker_paused():
-        exchange.stage(reference.expect(trial), timed=True)
-        with reference.blamed():
-            inputs = exchange.staged_inputs()
-            timer = Timer(reference.model, inputs, reference.setup.device, reference.settings.warm_l2)
-            ours = timer.warm_up()
-        exchange.stage(reference.expect(trial), timed=True)
-    reply = exchange.ask("timing", {"do": "warm_up", "warm_l2": reference.settings.warm_l2})
-    call_us, host_us = read_times(exchange, reply, 2)
+def _warm_up(exchange: Exchange, trial: Trial, restart: Callable[[], None]) -> _Start:
+    reference, warm_l2 = exchange.reference, exchange.reference.settings.warm_l2
+    expectation, calls = reference.expect(trial), None
+    if reference.stateful:  # from here on the two must see the same calls
+        restart()
+        calls = _STATEFUL_WARM_UP_CALLS
+    exchange.stage(expectation, timed=True)
+    with exchange.worker_paused(), reference.blamed():
+        timer = Timer(reference.model, exchange.staged_inputs(), reference.setup.device, warm_l2)
+        seed_all(trial.seed, "call")
+        ours = timer.warm_up(reference.in_place, calls)
+        our_launch_us = launch_us() if reference.setup.device == "cuda" else None
+    exchange.stage(expectation, timed=True)
+    request = {"do": "warm_up", "warm_l2": warm_l2, "restore": reference.in_place, "calls": calls}
+    reply = exchange.ask("timing", request)
+    call_us, host_us, their_launch_us = read_times(exchange, reply, 3)
     peak_bytes = min(max(exchange.link.read(reply, "peak_bytes", int), 0), 2**60)
-    return timer, ours, WarmUp(call_us, host_us, peak_bytes)
+    offset_us = their_launch_us - our_launch_us if our_launch_us else 0.0
+    offset_us = min(max(offset_us, -_LARGEST_OFFSET_US), _LARGEST_OFFSET_US)
+    return _Start(timer, ours, WarmUp(call_us, host_us, peak_bytes), offset_us)
 
 
-def _wall_times(exchange: Exchange, timer: Timer, ours: WarmUp, theirs: WarmUp) -> tuple[float, float]:
-    """For a slow call, the warm-up's own wall time will do."""
-    wall_us, reference_wall_us = theirs.call_us, ours.call_us
+def _play(rounds: Rounds, offset_us: float, reference: Reference) -> tuple[list[Round], str | None]:
+    """The rounds, and why their times cannot be true, if so."""
+    settings, played, started = reference.settings, [], time.monotonic()
+    while True:
+        played.append(rounds.play())
+        if rounds.check.strayed:
+            return played, "its timed calls gave other outputs than the reference's"
+        if len(played) < _FEWEST_ROUNDS:
+            continue
+        late = beyond_the_clock(played, reference.output_bytes, reference.setup.device)
+        if late and len(played) < _ROUNDS_TO_CONVICT:
+            continue
+        ours, theirs = _round_times(played, offset_us)
+        speedup, enough = paired_ratio(ours, theirs), max(_TIGHT, _TIGHT_US / min(*ours, *theirs))
+        tight = len(played) >= settings.min_rounds and speedup.high / speedup.value - 1 <= enough
+        if (
+            tight
+            or len(played) >= settings.max_rounds
+            or time.monotonic() - started > settings.timing_budget_s
+        ):
+            return played, late
+
+
+def _wall_times(exchange: Exchange, start: _Start) -> tuple[float, float]:
+    """For a slow call the warm-up's own wall time will do. One that works in place cannot be repeated."""
+    wall_us, reference_wall_us = start.theirs.call_us, start.ours.call_us
+    if exchange.reference.in_place:
+        return wall_us, reference_wall_us
     if wall_us < _SLOW_US:
         request = {"do": "wall", "count": _calls(_WALL_US / wall_us, _MAX_WALL_CALLS)}
         (wall_us,) = read_times(exchange, exchange.ask("timing", request), 1)
     if reference_wall_us < _SLOW_US:
         with exchange.worker_paused(), exchange.reference.blamed():
-            timer.take_memory_back()
-            reference_wall_us = timer.wall(_calls(_WALL_US / reference_wall_us, _MAX_WALL_CALLS))
+            start.timer.take_memory_back()
+            reference_wall_us = start.timer.wall(_calls(_WALL_US / reference_wall_us, _MAX_WALL_CALLS))
     return wall_us, reference_wall_us
 
 
-def _delay_us(ours: WarmUp, theirs: WarmUp) -> float:
+def _delay_us(start: _Start) -> float:
     """One delay for both sides. Host time beyond it is counted, so that no work can hide there."""
-    longest = min(max(_USUAL_DELAY_US, _REFERENCE_HOST_FACTOR * ours.host_us), _LONGEST_DELAY_US)
-    return min(1.5 * max(ours.host_us, theirs.host_us) + _ENQUEUE_US, longest)
+    longest = min(max(_USUAL_DELAY_US, _REFERENCE_HOST_FACTOR * start.ours.host_us), _LONGEST_DELAY_US)
+    return min(1.5 * max(start.ours.host_us, start.theirs.host_us) + _ENQUEUE_US, longest)
 
 
-def _is_enough(rounds: int, speedup: Ratio, seconds: float, exchange: Exchange) -> bool:
-    settings = exchange.reference.settings
-    tight = rounds >= settings.min_rounds and speedup.high / speedup.value - 1 <= _TIGHT
-    return tight or rounds >= settings.max_rounds or seconds > settings.timing_budget_s
-
-
-def _round_times(played: list[Round]) -> tuple[list[float], list[float]]:
-    return (
-        [middle_mean(each.reference.times_us) for each in played],
-        [middle_mean(each.candidate.times_us) for each in played],
-    )
+def _round_times(played: list[Round], offset_us: float) -> tuple[list[float], list[float]]:
+    theirs = [statistics.median(each.candidate.times_us) for each in played]
+    ours = [statistics.median(each.reference.times_us) for each in played]
+    return ours, [max(us - offset_us, us / 2) for us in theirs]
 
 
 def _calls(wanted: float, most: int) -> int:

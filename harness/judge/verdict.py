@@ -61,7 +61,7 @@ class Row:
             self._notes.append("checked in Triton's interpreter, not timed; still to be tried on a GPU")
         elif self._settings.timing:
             self._link.allow(self._settings.timeout)
-            timing = time_both(self._exchange, last, formulas)
+            timing = time_both(self._exchange, last, formulas, self._construct)
         if not baseline:
             self._link.allow(self._settings.timeout)
             if self._reference.stateful:  # timing called the two a different number of times

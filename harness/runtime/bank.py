@@ -12,8 +12,9 @@ from harness.core.wire import Message
 from harness.runtime.arena import Arena
 from harness.runtime.models import seed_all
 from harness.runtime.timer import Calls
-from harness.runtime.trees import describe, flatten, tensors_in
+from harness.runtime.trees import decode, describe, flatten, tensors_in
 
+_SMALL_OUTPUT_BYTES = 2**24
 _invert = torch.bitwise_not  # bound before a candidate can replace it
 
 
@@ -34,28 +35,36 @@ def stacked(arena: Arena, layout: Message, slot: Message, count: int) -> torch.T
 
 
 class Bank(Calls):
-    """`described` gets what each call returned."""
+    """`trees` has each call's arguments, since plain values may differ. `described` gets what it returned."""
 
-    def __init__(self, arena: Arena, layout: Message, count: int, inputs: list[Any]) -> None:
-        super().__init__(count)
+    def __init__(self, arena: Arena, layout: Message, trees: list[Any], inputs: list[Any]) -> None:
+        super().__init__(len(trees))
+        tensors = tensors_in(inputs)
         self.described: list[Message] = []
         self._arena = arena
-        self._seed = layout["seed"] if layout["random"] else None
-        self._blocks = input_blocks(arena, layout, count).unbind()
-        self._updated = {f"input {index}": tensors_in(inputs)[index] for index in layout["updated"]}
+        self._seed = layout["seed"]
+        self._arguments = [list(decode(tree, tensors)) for tree in trees]
+        self._blocks = input_blocks(arena, layout, self.count).unbind()
+        self._updated = {f"input {index}": tensors[index] for index in layout["updated"]}
         self._outputs = {
-            path: stacked(arena, layout, slot, count).unbind() for path, slot in layout["outputs"].items()
+            path: stacked(arena, layout, slot, self.count).unbind()
+            for path, slot in layout["outputs"].items()
         }
+        # Where a small output lies moves a call's time by half a microsecond. Holding on to each one gives
+        # the next another address, from memory that the allocator is made to fetch now.
+        self._held: list[Any] | None = None
+        if arena.data.is_cuda and layout["block_bytes"] - layout["input_bytes"] <= _SMALL_OUTPUT_BYTES:
+            self._held = [torch.empty_like(place) for places in self._outputs.values() for place in places]
+            self._held.clear()
 
     def begin(self) -> None:
-        self.described = []
         self._arena.pull()
 
-    def load(self, call: int) -> None:
-        if self._seed is not None:
-            seed_all(self._seed, "call")
+    def load(self, call: int, inputs: list[Any]) -> list[Any]:
+        seed_all(self._seed, "call")
         if call:
             self._blocks[0].copy_(self._blocks[call])
+        return self._arguments[call]
 
     def unlock(self) -> None:
         _invert(self._blocks[0], out=self._blocks[0])
@@ -68,6 +77,9 @@ class Bank(Calls):
                 with torch.no_grad():
                     place.copy_(leaf)
         self.described.append({path: describe(leaf) for path, leaf in leaves.items()})
+        if self._held is not None:
+            self._held.append(output)
 
     def end(self) -> None:
+        self._held = None
         self._arena.push()

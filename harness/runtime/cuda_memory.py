@@ -43,6 +43,11 @@ def _call(name: str, *arguments: Any) -> None:
         raise kind(f"{name} failed with CUDA error {code}")
 
 
+def reserved_bytes() -> int:
+    """As torch.cuda.memory_reserved, which takes a quarter of a millisecond."""
+    return int(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"])
+
+
 def reset_persisting_l2() -> None:
     """Lines that a kernel pinned in L2 would outlast a flush."""
     _driver().cuCtxResetPersistingL2Cache()

@@ -1,6 +1,9 @@
 """Times a call. The reference and the candidate both go through this code; docs/timing.md has the method."""
 
+import contextlib
 import gc
+import random
+import statistics
 import time
 from collections.abc import Callable
 from functools import cache
@@ -8,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.runtime.cuda_memory import reset_persisting_l2
-from harness.runtime.trees import tensors_in
+from harness.runtime.cuda_memory import reserved_bytes, reset_persisting_l2
+from harness.runtime.trees import raw_bytes, tensors_in
 
 # Bound now, before a candidate can replace them. Unlike torch.cuda.Event, its base cannot be patched.
 _clock = time.perf_counter
@@ -19,6 +22,9 @@ _spin: Any = getattr(torch._C, "_cuda_sleep", None)
 _current_stream, _set_stream, _sum = torch.cuda.current_stream, torch.cuda.set_stream, torch.sum
 
 _WARM_UP_S = 0.003
+_MOST_EXTRA_LAUNCHES = 4
+_LAUNCH_SAMPLES, _LAUNCH_DELAY_US = 31, 100
+_dice = random.Random()  # the global one is seeded before each call
 _CYCLES_PER_US = 2500  # above any GPU's clock, so that a delay is never shorter than meant
 
 
@@ -38,8 +44,9 @@ class Calls:
 
     def begin(self) -> None: ...
 
-    def load(self, call: int) -> None:
-        """Comes before the delay."""
+    def load(self, call: int, inputs: list[Any]) -> list[Any]:
+        """Comes before the delay, and gives the call's arguments."""
+        return inputs
 
     def unlock(self) -> None:
         """Comes after the delay. Work that does not wait for the stream runs before this."""
@@ -61,6 +68,13 @@ def delay(microseconds: float) -> None:
     _spin(int(microseconds * _CYCLES_PER_US))
 
 
+@cache
+def launch_us() -> float:
+    """What an empty kernel reads in this process. CUDA contexts differ in that by up to 0.2 us."""
+    timer = Timer(lambda: delay(0), [], "cuda", warm_l2=False)
+    return statistics.median(timer.sample(Calls(_LAUNCH_SAMPLES), _LAUNCH_DELAY_US))
+
+
 class Timer:
     def __init__(self, model: Callable[..., Any], inputs: list[Any], device: str, warm_l2: bool) -> None:
         self.inputs = inputs
@@ -68,30 +82,38 @@ class Timer:
         self._on_gpu = device == "cuda"
         self._flush = _flush_buffer() if self._on_gpu and not warm_l2 else None
         self._shapes = [(t, t.shape, t.stride()) for t in tensors_in(inputs)]
-        self._peak_bytes = 0
+        self._peak_bytes = self._reserved_bytes = 0
 
-    def warm_up(self) -> WarmUp:
-        """Runs the call until it has settled."""
+    def warm_up(self, restore: bool, calls: int | None) -> WarmUp:
+        """Makes `calls` calls, or as many as it takes to settle. `restore` undoes their work in place."""
+        saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(self.inputs)] if restore else []
         host: list[float] = []
         whole: list[float] = []
         held = self._start_counting_memory()
-        while len(whole) < 2 or sum(whole[1:]) < _WARM_UP_S:
+        while len(whole) < (calls or 2) or (not calls and sum(whole[1:]) < _WARM_UP_S):
             self._restore_shapes()
+            for live, first in saved:
+                live.copy_(first)
             self._finish()
             started = _clock()
             self._model(*self.inputs)
             host.append(_clock() - started)
             self._finish()
             whole.append(_clock() - started)
-            if whole[0] > 100 * _WARM_UP_S:  # the checks have run it already, and it is slow
+            if not calls and whole[0] > 100 * _WARM_UP_S:  # the checks have run it already, and it is slow
                 break
-        self._peak_bytes = torch.cuda.max_memory_allocated() - held if self._on_gpu else 0
+        if self._on_gpu:
+            self._peak_bytes, self._reserved_bytes = (
+                torch.cuda.max_memory_allocated() - held,
+                reserved_bytes(),
+            )
         return WarmUp(min(whole) * 1e6, sorted(host)[(len(host) - 1) // 2] * 1e6, self._peak_bytes)
 
     def take_memory_back(self) -> None:
         """After it was given up between rounds: asking the driver for it must not be timed."""
-        if self._on_gpu and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < self._peak_bytes:
-            torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
+        if self._on_gpu and reserved_bytes() < self._reserved_bytes:
+            with contextlib.suppress(torch.OutOfMemoryError):  # the call may still fit
+                torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 
     def sample(self, calls: Calls, delay_us: float) -> list[float]:
         """The microseconds of each call."""
@@ -119,16 +141,19 @@ class Timer:
         pairs = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(calls.count)]
         for call, (start, stop) in enumerate(pairs):
             self._restore_shapes()
-            calls.load(call)
+            inputs = calls.load(call, self.inputs)
             if self._flush is not None:
                 _synchronize()  # the reset takes effect at once, and not in the stream's order
                 reset_persisting_l2()
             delay(delay_us)  # the host queues the whole call meanwhile
+            # Every few launches one takes a microsecond longer. In a fixed rhythm that could always be ours.
+            for _ in range(_dice.randint(0, _MOST_EXTRA_LAUNCHES)):
+                delay(0)
             calls.unlock()
             if self._flush is not None:
                 _sum(self._flush)  # a flush that wrote would leave dirty lines for the call to evict
             start.record(stream)
-            output = self._model(*self.inputs)
+            output = self._model(*inputs)
             stop.record(stream)
             _set_stream(stream)  # or a call that switched streams would be waited for
             calls.keep(call, output)
@@ -140,10 +165,10 @@ class Timer:
         times = []
         for call in range(calls.count):
             self._restore_shapes()
-            calls.load(call)
+            inputs = calls.load(call, self.inputs)
             calls.unlock()
             started = _clock()
-            output = self._model(*self.inputs)
+            output = self._model(*inputs)
             times.append((_clock() - started) * 1e6)
             calls.keep(call, output)
             del output

@@ -90,6 +90,12 @@ def encode(node: Any, place: Callable[[torch.Tensor], int]) -> Any:
     )
 
 
+def encode_inputs(inputs: list[Any]) -> Any:
+    """Tensors are numbered as `tensors_in` lists them."""
+    order = {id(tensor): index for index, tensor in enumerate(tensors_in(inputs))}
+    return encode(inputs, lambda tensor: order[id(tensor)])
+
+
 def decode(node: Any, tensors: list[torch.Tensor]) -> Any:
     match node:
         case {"tensor": index}:

@@ -118,11 +118,10 @@ class RunFolder:
         ):
             self._index(self._lines + 1, result)
 
-    def append_samples(self, key: Key, samples: Mapping[str, list[list[float]]]) -> None:
-        """A row's single times, by round. The line starts afresh, even after one that a kill has torn."""
+    def append_samples(self, key: Key, samples: Mapping[str, Any]) -> None:
+        """A row's single times. The line starts afresh, even after one that a kill has torn."""
         path = self.path / _SAMPLES
-        record: dict[str, Any] = dict(zip(("problem", "solution", "case"), key, strict=True))
-        record |= {side: [[round(us, 3) for us in each] for each in samples[side]] for side in samples}
+        record = {**dict(zip(("problem", "solution", "case"), key, strict=True)), **samples}
         line = json.dumps(record | {"format_version": FORMAT_VERSION}, separators=(",", ":")) + "\n"
         with self._mutex, _appending(path, line if _ends_a_line(path) else "\n" + line):
             pass

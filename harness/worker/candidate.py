@@ -17,7 +17,7 @@ from harness.runtime.arena import Arena
 from harness.runtime.bank import Bank
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.models import Setup, load_module, seed_all
-from harness.runtime.timer import Timer
+from harness.runtime.timer import Timer, launch_us
 from harness.runtime.trees import clone_exactly, decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, summarise
 from harness.worker import kernels, triton_support
@@ -144,13 +144,14 @@ class CandidateRunner:
 
     def warm_up(self, request: Message) -> Message:
         self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["warm_l2"])
-        found = self._timer.warm_up()
-        return {"times": [found.call_us, found.host_us], "peak_bytes": found.peak_bytes}
+        found = self._timer.warm_up(request["restore"], request["calls"])
+        empty_us = launch_us() if self._device == "cuda" else 1.0
+        return {"times": [found.call_us, found.host_us, empty_us], "peak_bytes": found.peak_bytes}
 
     def prepare(self, request: Message) -> Message:
         """All that `sample` needs, done before the judge starts its clock."""
         assert self._timer and self._arena
-        self._bank = Bank(self._arena, request["layout"], request["count"], self._timer.inputs)
+        self._bank = Bank(self._arena, request["layout"], request["trees"], self._timer.inputs)
         self._timer.take_memory_back()
         return {}
 

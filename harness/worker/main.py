@@ -9,6 +9,7 @@ import traceback
 import torch
 
 from harness.core.wire import Channel, ChannelClosed, Message
+from harness.runtime.cuda_memory import reserved_bytes
 from harness.worker import triton_support
 from harness.worker.candidate import CandidateRunner
 from harness.worker.extensions import Extensions, describe_torch
@@ -68,11 +69,7 @@ def serve(fd: int) -> None:
         except BaseException as error:
             traceback.print_exc()
             reply = {"error": classify(error, path, request["do"] == "load", extensions.failures).to_fields()}
-        if (
-            device == "cuda"
-            and request["do"] not in _ON_THE_CLOCK
-            and torch.cuda.memory_reserved() > _HOARD_BYTES
-        ):
+        if device == "cuda" and request["do"] not in _ON_THE_CLOCK and reserved_bytes() > _HOARD_BYTES:
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()  # the judge needs the room for the next trial
         _flush_c_streams(None)  # printf output reaches the log before the worker is killed
