@@ -122,7 +122,7 @@ def against_cupti(root: Path, rows: list[Row]) -> dict[str, Any]:
     from harness.runtime.timer import Calls, Timer
 
     torch.set_grad_enabled(False)
-    floor = statistics.median(Timer(lambda: None, [], "cuda", False).sample(Calls(50), 100))
+    floor = statistics.median(Timer(lambda: None, [], "cuda", False).sample(Calls(50), 100).on_time_us)
     found: dict[str, Any] = {"empty_call_us": floor}
     cases = defaultdict(list)
     for row in filter(lambda row: row["time_us"], rows):

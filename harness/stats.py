@@ -40,5 +40,10 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return Ratio(math.exp(centre), math.exp(centre - spread), math.exp(centre + spread))
 
 
+def faster_half(times: Sequence[float]) -> float:
+    """Its mean. Disturbances only add time, and a median would jump between a kernel's two usual times."""
+    return statistics.fmean(sorted(times)[: (len(times) + 1) // 2])
+
+
 def _student_t(freedom: int) -> float:
     return _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.372 / freedom + 3.1 / freedom**2

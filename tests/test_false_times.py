@@ -79,7 +79,12 @@ PROBLEMS = {
 FAKE_TIMER = """
 timer = sys.modules["harness.runtime.timer"].Timer
 sample = timer.sample
-timer.sample = lambda *arguments: [each / {} for each in sample(*arguments)]
+
+def faster(*arguments):
+    times, late = sample(*arguments)
+    return [each / {} for each in times], late
+
+timer.sample = faster
 """
 PATCH_CLOCKS = """
 torch.cuda.Event.elapsed_time = lambda *_: 1e-6

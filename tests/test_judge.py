@@ -19,6 +19,7 @@ from harness.judge.mismatch import describe_mismatch, locate
 from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
 from harness.runtime.models import Setup, load_module
+from harness.runtime.timer import Samples
 from harness.runtime.trees import clone_exactly, decode, encode, flatten, map_tensors, raw_bytes
 from harness.system import gpu_state
 
@@ -141,3 +142,8 @@ def test_throttling_is_put_into_words_and_idling_is_not(monkeypatch, bits, words
     answers = {pynvml.nvmlDeviceGetCurrentClocksThrottleReasons: bits}
     monkeypatch.setattr(gpu_state, "_ask", answers.get)
     assert [words in text for text in gpu_state.disturbances()] == [True] * bool(words)
+
+
+def test_calls_that_the_host_queued_late_count_only_if_all_are():
+    assert Samples([4.0, 90.0, 5.0], [False, True, False]).on_time_us == [4.0, 5.0]
+    assert Samples([80.0, 90.0], [True, True]).on_time_us == [80.0, 90.0]

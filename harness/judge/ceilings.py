@@ -1,6 +1,5 @@
 """A call's rates, beside what this GPU reaches on a plain copy and a large matrix product."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,10 +10,11 @@ from harness.core import formula
 from harness.core.result import Finding, Status
 from harness.judge.reference import Reference
 from harness.runtime.timer import Calls, Timer
+from harness.stats import faster_half
 
 _LARGEST_COPY_BYTES = 2**30  # the rate has long levelled off
 _MATRIX_SIDE = 4096
-_SAMPLES = 7
+_SAMPLES = 9
 _DELAY_US = 100
 _LAUNCH_BOUND_RATIO = 2
 _NEAR_THE_CEILING = 0.5
@@ -85,4 +85,4 @@ def _product_tflops(dtype: torch.dtype, tf32: bool) -> float:
 
 def _time(call: Callable[..., Any], inputs: list[Any], warm_l2: bool) -> float:
     call(*inputs)
-    return statistics.median(Timer(call, inputs, "cuda", warm_l2).sample(Calls(_SAMPLES), _DELAY_US))
+    return faster_half(Timer(call, inputs, "cuda", warm_l2).sample(Calls(_SAMPLES), _DELAY_US).on_time_us)

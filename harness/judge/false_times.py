@@ -31,8 +31,8 @@ def beyond_the_clock(rounds: Sequence[Round], output_bytes: int, device: str) ->
     """
     hidden_us = []
     for each in rounds:
-        claimed, calls = sum(each.candidate.times_us), len(each.candidate.times_us)
-        overhead = each.reference.elapsed_us - sum(each.reference.times_us)
+        claimed, calls = sum(each.candidate.samples.times_us), len(each.candidate.samples.times_us)
+        overhead = each.reference.elapsed_us - sum(each.reference.samples.times_us)
         unexplained = each.candidate.elapsed_us - claimed - overhead
         copying = calls * output_bytes / _SLOWEST_COPY_GBPS[device] / 1e3
         if unexplained <= _MESSAGE_US + _SLACK_SHARE * (claimed + overhead) + copying:

@@ -12,7 +12,7 @@ from harness.judge.timed_check import TimedCheck
 from harness.judge.tolerance import sample
 from harness.judge.trials import Trial
 from harness.runtime.bank import Bank
-from harness.runtime.timer import Timer
+from harness.runtime.timer import Samples, Timer
 from harness.runtime.trees import encode_inputs, raw_bytes, tensors_in
 
 _DRAWING_S = 0.03  # where get_inputs is slow, a round makes fewer calls
@@ -22,7 +22,7 @@ _DRAWING_S = 0.03  # where get_inputs is slow, a round makes fewer calls
 class Side:
     """The times that one side claims, and how long all its calls took on the judge's own clock."""
 
-    times_us: list[float]
+    samples: Samples
     elapsed_us: float
 
 
@@ -31,18 +31,24 @@ class Round:
     reference: Side
     candidate: Side
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the host fell behind the GPU in most calls of either side."""
+        return any(
+            2 * sum(side.samples.late) > len(side.samples.late) for side in (self.reference, self.candidate)
+        )
+
 
 class Rounds:
     """The worker must have warmed up on `trial`, whose layout the exchange still has."""
 
-    def __init__(self, exchange: Exchange, trial: Trial, timer: Timer, count: int, delay_us: float) -> None:
+    def __init__(self, exchange: Exchange, trial: Trial, timer: Timer, count: int) -> None:
         self.check = TimedCheck(exchange, trial)
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
         self._timer = timer
         self._count = count
-        self._delay_us = delay_us
         self._shapes = _shapes(timer.inputs)
         self._first_values: set[bytes] = set()
 
@@ -50,7 +56,7 @@ class Rounds:
     def inputs_were_new(self) -> bool:
         return len(self._first_values) > 1 or not self._shapes
 
-    def play(self) -> Round:
+    def play(self, delay_us: float) -> Round:
         exchange, link = self._exchange, self._exchange.link
         with exchange.worker_paused():
             sets = self._draw()
@@ -61,15 +67,18 @@ class Rounds:
             with self._reference.blamed():
                 self._timer.take_memory_back()
                 started = time.perf_counter()
-                ours = Side(self._timer.sample(bank, self._delay_us), _since(started))
+                ours = Side(self._timer.sample(bank, delay_us), _since(started))
             self.check.remember(bank.described)
             exchange.wipe(len(sets))
         exchange.ask("timing", {"do": "prepare", "trees": trees})
         with exchange.worker_paused():
             exchange.write_locked(sets)
         started = time.perf_counter()
-        reply = link.ask("timing", {"do": "sample", "delay_us": self._delay_us})
-        theirs = Side(read_times(exchange, reply, len(sets)), _since(started))
+        reply = link.ask("timing", {"do": "sample", "delay_us": delay_us})
+        elapsed_us, late = _since(started), [bool(each) for each in link.read(reply, "late", list)]
+        if len(late) != len(sets):
+            raise link.nonsense("another number of marks than of calls")
+        theirs = Side(Samples(read_times(exchange, reply, len(sets)), late), elapsed_us)
         link.ask("timing", {"do": "rest"})
         exchange.arena.pull()
         self.check.compare(reply, sets)

@@ -13,8 +13,8 @@ from harness.judge.reference import Reference
 from harness.judge.rounds import Round, Rounds, read_times
 from harness.judge.trials import Trial
 from harness.runtime.models import seed_all
-from harness.runtime.timer import Timer, WarmUp, launch_us
-from harness.stats import paired_ratio
+from harness.runtime.timer import Timer, WarmUp, launches_us
+from harness.stats import faster_half, paired_ratio
 from harness.system.gpu_state import disturbances
 
 _ROUND_US = 10_000
@@ -27,8 +27,8 @@ _SLOW_US = 50_000
 _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
-_PLACEMENT_US = 0.15  # how far apart two processes may time one kernel, by where their memory lies
-_ENQUEUE_US = 120  # what the flush, the events and copying out cost the host
+_PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
+_ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
 
@@ -51,8 +51,8 @@ def time_both(
     on_gpu = reference.setup.device == "cuda"
     start = _warm_up(exchange, trial, restart)
     count = _calls(_ROUND_US / (start.ours.call_us + start.theirs.call_us), exchange.blocks)
-    rounds = Rounds(exchange, trial, start.timer, count, _delay_us(start))
-    played, cause = _play(rounds, start.offset_us, reference)
+    rounds = Rounds(exchange, trial, start.timer, count)
+    played, cause = _play(rounds, start, reference)
     times = _round_times(played, start.offset_us)
     reference_us, time_us = map(statistics.geometric_mean, times)
     if cause:
@@ -82,8 +82,8 @@ def time_both(
         "warning": "; ".join(warnings) or None,
         "samples": {
             "offset_us": round(start.offset_us, 3),
-            "reference_us": [[round(us, 3) for us in each.reference.times_us] for each in played],
-            "candidate_us": [[round(us, 3) for us in each.candidate.times_us] for each in played],
+            "reference_us": [[round(us, 3) for us in each.reference.samples.on_time_us] for each in played],
+            "candidate_us": [[round(us, 3) for us in each.candidate.samples.on_time_us] for each in played],
         },
     }
 
@@ -104,7 +104,7 @@ def _warm_up(exchange: Exchange, trial: Trial, restart: Callable[[], None]) -> _
         timer = Timer(reference.model, exchange.staged_inputs(), reference.setup.device, warm_l2)
         seed_all(trial.seed, "call")
         ours = timer.warm_up(reference.in_place, calls)
-        our_launch_us = launch_us() if reference.setup.device == "cuda" else None
+        our_launch_us = faster_half(launches_us()) if reference.setup.device == "cuda" else None
     exchange.stage(expectation, timed=True)
     request = {"do": "warm_up", "warm_l2": warm_l2, "restore": reference.in_place, "calls": calls}
     reply = exchange.ask("timing", request)
@@ -115,19 +115,23 @@ def _warm_up(exchange: Exchange, trial: Trial, restart: Callable[[], None]) -> _
     return _Start(timer, ours, WarmUp(call_us, host_us, peak_bytes), offset_us)
 
 
-def _play(rounds: Rounds, offset_us: float, reference: Reference) -> tuple[list[Round], str | None]:
+def _play(rounds: Rounds, start: _Start, reference: Reference) -> tuple[list[Round], str | None]:
     """The rounds, and why their times cannot be true, if so."""
     settings, played, started = reference.settings, [], time.monotonic()
+    delay_us, longest_us = _delays_us(start)
     while True:
-        played.append(rounds.play())
+        played.append(rounds.play(delay_us))
         if rounds.check.strayed:
             return played, "its timed calls gave other outputs than the reference's"
+        if played[-1].is_late and delay_us < longest_us and start.theirs.call_us < _SLOW_US:
+            delay_us = min(2 * delay_us, longest_us)  # the machine is busier than in the warm-up
+            played.pop()
         if len(played) < _FEWEST_ROUNDS:
             continue
-        late = beyond_the_clock(played, reference.output_bytes, reference.setup.device)
-        if late and len(played) < _ROUNDS_TO_CONVICT:
+        doubt = beyond_the_clock(played, reference.output_bytes, reference.setup.device)
+        if doubt and len(played) < _ROUNDS_TO_CONVICT:
             continue
-        ours, theirs = _round_times(played, offset_us)
+        ours, theirs = _round_times(played, start.offset_us)
         speedup, enough = paired_ratio(ours, theirs), max(_TIGHT, _TIGHT_US / min(*ours, *theirs))
         tight = len(played) >= settings.min_rounds and speedup.high / speedup.value - 1 <= enough
         if (
@@ -135,7 +139,7 @@ def _play(rounds: Rounds, offset_us: float, reference: Reference) -> tuple[list[
             or len(played) >= settings.max_rounds
             or time.monotonic() - started > settings.timing_budget_s
         ):
-            return played, late
+            return played, doubt
 
 
 def _wall_times(exchange: Exchange, start: _Start) -> tuple[float, float]:
@@ -153,15 +157,15 @@ def _wall_times(exchange: Exchange, start: _Start) -> tuple[float, float]:
     return wall_us, reference_wall_us
 
 
-def _delay_us(start: _Start) -> float:
-    """One delay for both sides. Host time beyond it is counted, so that no work can hide there."""
+def _delays_us(start: _Start) -> tuple[float, float]:
+    """The first and the longest, for both sides. Host time beyond that is counted, so nothing hides there."""
     longest = min(max(_USUAL_DELAY_US, _REFERENCE_HOST_FACTOR * start.ours.host_us), _LONGEST_DELAY_US)
-    return min(1.5 * max(start.ours.host_us, start.theirs.host_us) + _ENQUEUE_US, longest)
+    return min(1.5 * max(start.ours.host_us, start.theirs.host_us) + _ENQUEUE_US, longest), longest
 
 
 def _round_times(played: list[Round], offset_us: float) -> tuple[list[float], list[float]]:
-    theirs = [statistics.median(each.candidate.times_us) for each in played]
-    ours = [statistics.median(each.reference.times_us) for each in played]
+    theirs = [faster_half(each.candidate.samples.on_time_us) for each in played]
+    ours = [faster_half(each.reference.samples.on_time_us) for each in played]
     return ours, [max(us - offset_us, us / 2) for us in theirs]
 
 

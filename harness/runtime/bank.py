@@ -14,7 +14,6 @@ from harness.runtime.models import seed_all
 from harness.runtime.timer import Calls
 from harness.runtime.trees import decode, describe, flatten, tensors_in
 
-_SMALL_OUTPUT_BYTES = 2**24
 _invert = torch.bitwise_not  # bound before a candidate can replace it
 
 
@@ -50,10 +49,10 @@ class Bank(Calls):
             path: stacked(arena, layout, slot, self.count).unbind()
             for path, slot in layout["outputs"].items()
         }
-        # Where a small output lies moves a call's time by half a microsecond. Holding on to each one gives
+        # Where an output lies moves a call's time by up to 0.5 us or 2%. Holding on to each one gives
         # the next another address, from memory that the allocator is made to fetch now.
         self._held: list[Any] | None = None
-        if arena.data.is_cuda and layout["block_bytes"] - layout["input_bytes"] <= _SMALL_OUTPUT_BYTES:
+        if arena.data.is_cuda and self.count > 1:
             self._held = [torch.empty_like(place) for places in self._outputs.values() for place in places]
             self._held.clear()
 

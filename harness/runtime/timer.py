@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import random
-import statistics
 import time
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +22,8 @@ _current_stream, _set_stream, _sum = torch.cuda.current_stream, torch.cuda.set_s
 
 _WARM_UP_S = 0.003
 _MOST_EXTRA_LAUNCHES = 4
-_LAUNCH_SAMPLES, _LAUNCH_DELAY_US = 31, 100
+_LAUNCH_SAMPLES, _LAUNCH_DELAY_US = 64, 100
+_FIRST_DELAY_US = 600  # a process that has just been woken is slow
 _dice = random.Random()  # the global one is seeded before each call
 _CYCLES_PER_US = 2500  # above any GPU's clock, so that a delay is never shorter than meant
 
@@ -34,6 +34,18 @@ class WarmUp(NamedTuple):
     call_us: float
     host_us: float
     peak_bytes: int
+
+
+class Samples(NamedTuple):
+    """A call is late if the GPU reached it before the host had queued it all. It may then hold host time."""
+
+    times_us: list[float]
+    late: list[bool]
+
+    @property
+    def on_time_us(self) -> list[float]:
+        """Or all of them, for a call that is always late, as one that waits for the GPU is."""
+        return [us for us, late in zip(self.times_us, self.late, strict=True) if not late] or self.times_us
 
 
 class Calls:
@@ -69,10 +81,10 @@ def delay(microseconds: float) -> None:
 
 
 @cache
-def launch_us() -> float:
+def launches_us() -> list[float]:
     """What an empty kernel reads in this process. CUDA contexts differ in that by up to 0.2 us."""
     timer = Timer(lambda: delay(0), [], "cuda", warm_l2=False)
-    return statistics.median(timer.sample(Calls(_LAUNCH_SAMPLES), _LAUNCH_DELAY_US))
+    return timer.sample(Calls(_LAUNCH_SAMPLES), _LAUNCH_DELAY_US).on_time_us
 
 
 class Timer:
@@ -115,8 +127,7 @@ class Timer:
             with contextlib.suppress(torch.OutOfMemoryError):  # the call may still fit
                 torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 
-    def sample(self, calls: Calls, delay_us: float) -> list[float]:
-        """The microseconds of each call."""
+    def sample(self, calls: Calls, delay_us: float) -> Samples:
         gc.disable()
         try:
             calls.begin()
@@ -136,8 +147,8 @@ class Timer:
         self._finish()
         return (_clock() - started) / count * 1e6
 
-    def _sample_gpu(self, calls: Calls, delay_us: float) -> list[float]:
-        stream = _current_stream()
+    def _sample_gpu(self, calls: Calls, delay_us: float) -> Samples:
+        stream, late = _current_stream(), []
         pairs = [(_Event(enable_timing=True), _Event(enable_timing=True)) for _ in range(calls.count)]
         for call, (start, stop) in enumerate(pairs):
             self._restore_shapes()
@@ -145,7 +156,7 @@ class Timer:
             if self._flush is not None:
                 _synchronize()  # the reset takes effect at once, and not in the stream's order
                 reset_persisting_l2()
-            delay(delay_us)  # the host queues the whole call meanwhile
+            delay(delay_us if call else max(delay_us, _FIRST_DELAY_US))  # the host queues the call meanwhile
             # Every few launches one takes a microsecond longer. In a fixed rhythm that could always be ours.
             for _ in range(_dice.randint(0, _MOST_EXTRA_LAUNCHES)):
                 delay(0)
@@ -155,13 +166,14 @@ class Timer:
             start.record(stream)
             output = self._model(*inputs)
             stop.record(stream)
+            late.append(start.query())
             _set_stream(stream)  # or a call that switched streams would be waited for
             calls.keep(call, output)
             del output
         _synchronize()
-        return [start.elapsed_time(stop) * 1e3 for start, stop in pairs]
+        return Samples([start.elapsed_time(stop) * 1e3 for start, stop in pairs], late)
 
-    def _sample_cpu(self, calls: Calls) -> list[float]:
+    def _sample_cpu(self, calls: Calls) -> Samples:
         times = []
         for call in range(calls.count):
             self._restore_shapes()
@@ -172,7 +184,7 @@ class Timer:
             times.append((_clock() - started) * 1e6)
             calls.keep(call, output)
             del output
-        return times
+        return Samples(times, [False] * len(times))
 
     def _start_counting_memory(self) -> int:
         if not self._on_gpu:

@@ -17,9 +17,10 @@ from harness.runtime.arena import Arena
 from harness.runtime.bank import Bank
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.models import Setup, load_module, seed_all
-from harness.runtime.timer import Timer, launch_us
+from harness.runtime.timer import Timer, launches_us
 from harness.runtime.trees import clone_exactly, decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, summarise
+from harness.stats import faster_half
 from harness.worker import kernels, triton_support
 from harness.worker.extensions import Extensions
 from harness.worker.faults import classify
@@ -145,7 +146,7 @@ class CandidateRunner:
     def warm_up(self, request: Message) -> Message:
         self._timer = Timer(self._model, self._receive(request["layout"]), self._device, request["warm_l2"])
         found = self._timer.warm_up(request["restore"], request["calls"])
-        empty_us = launch_us() if self._device == "cuda" else 1.0
+        empty_us = faster_half(launches_us()) if self._device == "cuda" else 1.0
         return {"times": [found.call_us, found.host_us, empty_us], "peak_bytes": found.peak_bytes}
 
     def prepare(self, request: Message) -> Message:
@@ -157,7 +158,8 @@ class CandidateRunner:
 
     def sample(self, request: Message) -> Message:
         assert self._timer and self._bank
-        return {"times": self._timer.sample(self._bank, request["delay_us"]), "outputs": self._bank.described}
+        times, late = self._timer.sample(self._bank, request["delay_us"])
+        return {"times": times, "late": late, "outputs": self._bank.described}
 
     def rest(self, request: Message) -> Message:
         """The judge's clock has stopped, so memory may be given back."""
