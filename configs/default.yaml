@@ -19,9 +19,19 @@ baselines: []
 confine: true
 # Runs each candidate under compute-sanitizer. Slow.
 sanitize: false
+# true judges each draft of a .md or .txt answer as its own row, and false only the last complete one.
+all_drafts: false
+# Under --problems, also gives each row KernelBench's verdict. That judges some rows twice.
+lenient: true
 
 # --- Checking ---
 
+# strict, or kernelbench to compare outputs only: no guard bands, repeats or look at the inputs.
+protocol: strict
+# Runs every problem in float32, float16, bfloat16 or float64. null leaves that to the problem.
+dtype: null
+# fast draws large tensors on the GPU. kernelbench draws them as it does: its seeds, on the CPU.
+draws: fast
 # Inputs and weights are drawn from this seed.
 seed: 42
 # Sets of inputs that each case is checked on.

@@ -1,4 +1,6 @@
-# KernelBench's seed, trial count and fixed tolerances, against the reference as written.
+# KernelBench's protocol: its seed, trials, draws and fixed tolerances, against the reference as written.
+protocol: kernelbench
+draws: kernelbench
 seed: 42
 trials: 5
 truth: reference

@@ -1,4 +1,4 @@
-"""kernelgauge's Python API. The names in `__all__` are public; every submodule is private."""
+"""kernelgauge's Python API. The names in `__all__` are public; so is compat.kernelbench."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +8,18 @@ from harness.core.version import __version__
 
 if TYPE_CHECKING:
     from harness.api import evaluate
+    from harness.report.feedback import feedback
 
-__all__ = ["KernelgaugeError", "MachineError", "Result", "Status", "UsageError", "__version__", "evaluate"]
+__all__ = [
+    "KernelgaugeError",
+    "MachineError",
+    "Result",
+    "Status",
+    "UsageError",
+    "__version__",
+    "evaluate",
+    "feedback",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,4 +28,8 @@ def __getattr__(name: str) -> Any:
         from harness.api import evaluate
 
         return evaluate
+    if name == "feedback":
+        from harness.report.feedback import feedback
+
+        return feedback
     raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -14,6 +14,8 @@ from harness.core.result import Result
 from harness.core.settings import Settings
 from harness.discover.axis import read_variables
 from harness.discover.backend import guess_file_backend
+from harness.discover.scripts import script_candidate
+from harness.discover.tree import Tree
 from harness.discover.workspace import Workspace, load_config, results_folder
 from harness.engine import pipeline
 from harness.engine.events import Event
@@ -65,7 +67,10 @@ def evaluate(
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for. With a `reference`, the targets are loose files that solve it."""
+    """What the user asked for.
+
+    With a `reference`, the targets are loose files that solve it, or else the arguments of that script.
+    """
 
     command: str
     reference: str | None = None
@@ -75,7 +80,10 @@ class Request:
     flags: Mapping[str, Any] = field(default_factory=dict)
     output: Path | None = None
     resume: bool = False
+    is_script: bool = False
     axes: Mapping[str, list[int]] | None = None  # only for a sweep
+    tree: Tree | None = None
+    solutions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ def open_run(request: Request) -> Run:
     if request.resume:
         return _reopen(request)
     workspace = Workspace(
-        request.root, load_config(request.root, request.config), request.flags, request.axes
+        request.root, load_config(request.root, request.config), request.flags, request.axes, request.tree
     )
     request = _anchored(request, workspace)
     candidates = _select(request, workspace)
@@ -131,7 +139,10 @@ def _anchored(request: Request, workspace: Workspace) -> Request:
         return os.path.abspath(target) if os.path.exists(target) and not is_name else target
 
     if request.reference is None:
-        return replace(request, targets=tuple(map(anchor, request.targets)))
+        solutions = tuple(dict.fromkeys(map(os.path.abspath, request.solutions)))
+        return replace(request, targets=tuple(map(anchor, request.targets)), solutions=solutions)
+    if request.is_script:
+        return replace(request, reference=os.path.abspath(request.reference))
     if request.reference in names and not os.path.isfile(request.reference):
         if not request.targets:
             return replace(request, reference=None, targets=(request.reference,))
@@ -147,8 +158,14 @@ def _anchored(request: Request, workspace: Workspace) -> Request:
 def _select(request: Request, workspace: Workspace) -> list[Candidate]:
     if workspace.axes is not None:
         return _select_for_sweep(request.targets, workspace)
+    if request.solutions and request.targets:
+        raise UsageError("--solutions already says what to judge.", "Choose with --level and --problem-ids.")
+    if request.solutions:
+        return workspace.batches([Path(path) for path in request.solutions])
     if request.reference is None:
         return workspace.select(request.targets)
+    if request.is_script:
+        return [script_candidate(Path(request.reference), request.targets, workspace.settings)]
     return workspace.loose(Path(request.reference), [Path(target) for target in request.targets])
 
 
@@ -173,6 +190,11 @@ def _describe(request: Request, workspace: Workspace, candidates: list[Candidate
     if problem.axis:
         points = {case.name: case.variables[problem.axis] for case in problem.cases}
         sweep = {"axis": problem.axis, "points": points, "options": workspace.axes}
+    tree = workspace.tree and {
+        **asdict(workspace.tree),
+        "path": os.path.abspath(workspace.tree.path),
+        "chosen": workspace.problem_names(),
+    }
     return {
         "name": request.command,
         "root": str(workspace.root),
@@ -181,6 +203,9 @@ def _describe(request: Request, workspace: Workspace, candidates: list[Candidate
         "config": workspace.config,
         "flags": workspace.flags,
         "sweep": sweep,
+        "tree": tree,
+        "solutions": list(request.solutions),
+        "is_script": request.is_script,
     }
 
 
@@ -191,6 +216,13 @@ def _recall(folder: RunFolder, root: Path | None) -> tuple[Request, Workspace]:
         command = folder.record["command"]
         reference = command["reference"] and str(command["reference"])
         request = Request(command["name"], reference, tuple(map(str, command["targets"])))
+        solutions = tuple(map(str, command.get("solutions", ())))
+        request = replace(request, solutions=solutions, is_script=bool(command.get("is_script")))
+        tree = (
+            Tree(*(str(command["tree"][key]) for key in ("path", "levels", "ids")))
+            if command.get("tree")
+            else None
+        )
         config, flags = check_settings(command["config"], origin), check_settings(command["flags"], origin)
         root = root or Path(command["root"])
         axes = read_variables(sweep["options"], origin) if (sweep := command.get("sweep")) else None
@@ -198,7 +230,7 @@ def _recall(folder: RunFolder, root: Path | None) -> tuple[Request, Workspace]:
         raise UsageError(f"{origin} does not say what was run.", "Start a new run.") from None
     if not root.is_dir():
         raise UsageError(f"The workspace {root} does not exist.", "Say where it is with --root.")
-    return request, Workspace(root, config, flags, axes)
+    return request, Workspace(root, config, flags, axes, tree)
 
 
 def _reopen(request: Request) -> Run:
@@ -209,7 +241,9 @@ def _reopen(request: Request) -> Run:
         if (request.axes is None) != (before.axes is None) or (request.axes and request.axes != before.axes):
             hint = f"Resume it with `{recorded.command} --resume`, and no --axis."
             raise UsageError(f"{folder.path} was run on other cases.", hint)
-        workspace = Workspace(before.root, config, {**before.flags, **request.flags}, before.axes)
+        _refuse_other_samples(request, recorded, before, folder)
+        flags = {**before.flags, **request.flags}
+        workspace = Workspace(before.root, config, flags, before.axes, before.tree)
         asked = _anchored(request, workspace) if request.targets or request.reference else recorded
         if asked.reference != recorded.reference:
             what = recorded.reference or "a workspace's problems"
@@ -229,6 +263,15 @@ def _reopen(request: Request) -> Run:
         folder.release()
         raise
     return Run(workspace, candidates, folder, resumed=True)
+
+
+def _refuse_other_samples(request: Request, recorded: Request, before: Workspace, folder: RunFolder) -> None:
+    """Files that have been added to the same folders since are picked up."""
+    solutions = tuple(dict.fromkeys(map(os.path.abspath, request.solutions)))
+    other_tree = request.tree and not (before.tree and request.tree.chosen == before.tree.chosen)
+    if other_tree or solutions not in ((), recorded.solutions):
+        hint = "Leave out --problems and --solutions to resume it as it was."
+        raise UsageError(f"{folder.path} was run on other problems or solutions.", hint)
 
 
 def _newest(parent: Path) -> Path:

@@ -317,7 +317,8 @@ FALLING_OVER = [
     Pitfall("wrong_in_the_last_chunk", on.LARGE, "incorrect/values",
             Candidate(forward="y = launch(x)\ny[-1, -1] += 1\nreturn y"), TRITON,
             says="column 4095 of row 8199"),
-    Pitfall("judge_out_of_memory", on.GREEDY, "harness_error", Candidate(), CPU + TRITON, says="memory"),
+    Pitfall("judge_out_of_memory", on.GREEDY, "harness_error", Candidate(), CPU, says="memory"),
+    Pitfall("too_large_for_the_card", on.GREEDY, "skipped/too_large", Candidate(), TRITON, says="too large"),
 ]
 
 UNSCORED = [

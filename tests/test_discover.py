@@ -17,7 +17,7 @@ FILES = {
     "solutions/add/one.py": SOLUTION,
     "solutions/add/_shared.py": "",
     "solutions/add/.#one.py": "",
-    "solutions/add/notes.md": "",
+    "solutions/add/notes.pdf": "",
     "solutions/mul/two.py": "syntax error",
     "solutions/mull/lost.py": SOLUTION,
     "configs/default.yaml": "seed: 1",
@@ -65,7 +65,7 @@ def test_targets(root, targets, expected):
         ("add/on", "Did you mean 'one'"),
         ("solutions/mull/lost.py", "Cannot tell which problem"),
         ("problems/add/helper.txt", "neither a problem nor a path"),
-        ("solutions/add/notes.md", "not a Python file"),
+        ("solutions/add/notes.pdf", "not a solution file"),
     ],
 )
 def test_bad_targets(root, target, message):

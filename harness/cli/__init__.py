@@ -18,6 +18,8 @@ _COMMANDS = {
     "sweep": "harness.cli.sweep:sweep",
     "compare": "harness.cli.compare:compare",
     "report": "harness.cli.report:report",
+    "score": "harness.cli.score:score",
+    "feedback": "harness.cli.feedback:feedback_command",
     "audit": "harness.cli.audit:audit",
     "list": "harness.cli.listing:listing",
     "init": "harness.cli.init:init",

@@ -6,7 +6,16 @@ from typing import Any
 
 import click
 
-from harness.cli.options import config_option, device_option, json_option, read_flags, root_option
+from harness.cli.options import (
+    config_option,
+    device_option,
+    dtype_option,
+    json_option,
+    read_flags,
+    read_tree,
+    root_option,
+    tree_options,
+)
 from harness.cli.output import emit
 from harness.core.errors import UsageError, suggest
 from harness.core.text import printable
@@ -18,7 +27,9 @@ _EXIT_CODES = {"problem_error": 2, "harness_error": 3}
 @click.argument("problems", nargs=-1, metavar="[PROBLEM]...")
 @config_option
 @root_option
+@tree_options
 @device_option
+@dtype_option
 @json_option
 def audit(
     problems: tuple[str, ...], root: Path | None, config: str | None, as_json: bool, **options: Any
@@ -31,7 +42,7 @@ def audit(
     from harness.discover.workspace import Workspace, load_config
     from harness.engine import auditing
 
-    workspace = Workspace(root, load_config(root, config), read_flags(options))
+    workspace = Workspace(root, load_config(root, config), read_flags(options), tree=read_tree(options))
     known = workspace.problem_names()
     for name in problems:
         if name not in known and not Path(name).exists():

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from harness.api import Request, open_run
-from harness.cli.options import read_flags
+from harness.cli.feedback import print_feedback
+from harness.cli.options import read_flags, read_tree
 from harness.cli.output import INTERRUPTED, emit, make_console, program, say, shorten, warn_of_orphans
 from harness.cli.progress import Display
 from harness.cli.sweep_files import write_sweep_files
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
+from harness.report.export import export
+from harness.report.score_table import render_scores
+from harness.report.scores import LENIENT, group_results
 from harness.report.sweep import render_sweep
 from harness.report.table import render_results
 from harness.store.run_folder import REPORT, RunFolder
@@ -30,9 +34,15 @@ def evaluate_and_show(
         output=options["output"],
         resume=options["resume"],
         axes=options.get("axes"),
+        tree=read_tree(options),
+        solutions=options.get("solutions", ()),
+        is_script=options.get("is_script", False),
     )
+    if options["as_json"] and options["feedback"]:
+        hint = "Give one of them. `feedback RUN --json` prints the texts as JSON."
+        raise UsageError("--json and --feedback both print to stdout.", hint)
     run = open_run(request)
-    if command == "run":
+    if command == "run" and not request.solutions:
         warn_of_orphans(run.workspace.orphans())
     display = Display(options["as_json"])
     try:
@@ -50,7 +60,7 @@ def evaluate_and_show(
         if len(run.folder):  # else the folder may have been discarded
             write_report(run.folder)
         raise
-    _show(run.folder, display)
+    _show(run.folder, display, options["feedback"])
     write_report(run.folder)
     return exit_code(run.folder.results())
 
@@ -76,11 +86,14 @@ def write_report(folder: RunFolder) -> None:
         say(f"Report: {shorten(path)}")
 
 
-def _show(folder: RunFolder, display: Display) -> None:
+def _show(folder: RunFolder, display: Display, as_feedback: bool = False) -> None:
     if len(folder) == 0:
         return
     sweep = folder.record["command"].get("sweep")
-    if display.as_json:
+    groups = group_results(folder.results(), folder.record) if folder.record["command"].get("tree") else []
+    if as_feedback:
+        print_feedback(folder.results())
+    elif display.as_json:
         for result in folder.results():  # adds the rows that a resumed run already had
             display.print_json(result)
     else:
@@ -89,7 +102,10 @@ def _show(folder: RunFolder, display: Display) -> None:
             if sweep:
                 render_sweep(folder.results(), sweep, console)
             render_results(folder.results(), console, Path(shorten(folder.path)), table_too=not sweep)
+            render_scores(groups, console)
         emit(table.get())
     say(f"Results: {shorten(folder.path)}")
+    for group in (group for group in groups if LENIENT in group.rules):
+        say(f"For KernelBench: {shorten(export(group, folder.path / 'kernelbench'))}")
     if sweep:
         write_sweep_files(folder, sweep)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.options import json_option, root_option
+from harness.cli.options import json_option, read_tree, root_option, tree_options
 from harness.cli.output import emit, print_columns, shorten, warn_of_orphans
 from harness.core.errors import UsageError, suggest
 from harness.core.text import printable
@@ -19,15 +19,16 @@ if TYPE_CHECKING:
 @click.command("list")
 @click.argument("names", nargs=-1, metavar="[PROBLEM]...")
 @root_option
+@tree_options
 @json_option
-def listing(names: tuple[str, ...], root: Path | None, as_json: bool) -> None:
+def listing(names: tuple[str, ...], root: Path | None, as_json: bool, **options: Any) -> None:
     """List problems, cases and solutions.
 
     Runs none of their code: each back end is read from the file's text.
     """
     from harness.discover.workspace import Workspace
 
-    workspace = Workspace(root, {}, {})
+    workspace = Workspace(root, {}, {}, tree=read_tree(options))
     if not (known := workspace.problem_names()):
         hint = "Run `kernelgauge init` there, or name a workspace with --root."
         raise UsageError(f"{workspace.root} has no problems/<name>/reference.py.", hint)
@@ -43,7 +44,7 @@ def listing(names: tuple[str, ...], root: Path | None, as_json: bool) -> None:
         emit(printable(f"{name}: {', '.join(problem['cases'])}") + "\n")
         rows = [("", s["name"], s["backend"], shorten(Path(s["file"]))) for s in problem["solutions"]]
         print_columns(rows)
-        if not rows:
+        if not rows and not workspace.tree:
             emit(printable(f"  no solutions; put one in solutions/{name}/") + "\n")
 
 

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from harness.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from harness.discover.tree import Tree
 
 Command = Callable[..., None]
 
@@ -17,6 +22,14 @@ root_option = click.option(
 config_option = click.option("--config", metavar="NAME|FILE", help="A config in configs/, or a YAML file.")
 device_option = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, else the CPU.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line on stdout.")
+dtype_option = click.option("--dtype", metavar="fp32|fp16|bf16", help="Run every problem in this dtype.")
+_TREE_OPTIONS = (
+    click.option("--problems", "tree", metavar="PATH", help="Take the problems from a KernelBench checkout."),
+    click.option("--level", metavar="N", multiple=True, help="Only these of its levels, such as 1 or 1-3."),
+    click.option(
+        "--problem-ids", metavar="N", multiple=True, help="Only these of its problems, such as 1-10,19."
+    ),
+)
 
 # The values of settings stay text here: config.py reads them, by the same rules as in a YAML file.
 _EVALUATION_OPTIONS = (
@@ -24,6 +37,7 @@ _EVALUATION_OPTIONS = (
     root_option,
     click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The run's folder."),
     device_option,
+    dtype_option,
     click.option("--seed", metavar="N", help="The seed for inputs and weights."),
     click.option("--timeout", metavar="SECONDS", help="The time a candidate is allowed, builds apart."),
     click.option("-j", "--jobs", metavar="N", help="How many builds run at once. Default: one a core."),
@@ -37,6 +51,8 @@ _EVALUATION_OPTIONS = (
     click.option("--warm-l2", is_flag=True, help="Time without flushing the GPU's L2 cache."),
     click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
     click.option("--sanitize", is_flag=True, help="Also run right candidates under compute-sanitizer."),
+    click.option("--all-drafts", is_flag=True, help="Judge each draft in a .md or .txt answer."),
+    click.option("--feedback", is_flag=True, help="Print what to fix next, in place of the table."),
     click.option("--resume", is_flag=True, help="Continue the run in -o, or else the newest one."),
     json_option,
 )
@@ -46,6 +62,23 @@ def evaluation_options(command: Command) -> Command:
     for option in reversed(_EVALUATION_OPTIONS):
         command = option(command)
     return command
+
+
+def tree_options(command: Command) -> Command:
+    for option in reversed(_TREE_OPTIONS):
+        command = option(command)
+    return command
+
+
+def read_tree(options: Mapping[str, Any]) -> "Tree | None":
+    from harness.discover.tree import Tree
+
+    levels, ids = (",".join(options.get(name, ())) for name in ("level", "problem_ids"))
+    if not options.get("tree") and (levels or ids):
+        raise UsageError(
+            "--level and --problem-ids choose among KernelBench's problems.", "Add --problems PATH."
+        )
+    return Tree(options["tree"], levels, ids) if options.get("tree") else None
 
 
 def read_flags(options: Mapping[str, Any]) -> dict[str, Any]:

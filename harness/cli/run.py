@@ -4,11 +4,18 @@ from typing import Any
 
 import click
 
-from harness.cli.options import evaluation_options
+from harness.cli.options import evaluation_options, tree_options
 
 
 @click.command()
 @click.argument("targets", nargs=-1, metavar="[NAME or PATH]...")
+@tree_options
+@click.option(
+    "--solutions",
+    metavar="PATH",
+    multiple=True,
+    help="A KernelBench run, or a .jsonl of answers. Repeatable.",
+)
 @evaluation_options
 def run(targets: tuple[str, ...], **options: Any) -> None:
     """Evaluate a workspace's solutions (the default).

@@ -32,6 +32,8 @@ class Problem:
     content_hash: str
     fault: str | None = None  # what its text alone shows to be wrong
     formulas: dict[str, str] = field(default_factory=dict)  # for `bytes` and `flops`
+    is_script: bool = False  # it is its own candidate, and checks itself
+    lenient: bool = False  # its rows get KernelBench's verdict too
     axis: str | None = None  # the variable that the cases of a sweep differ in
 
 
@@ -41,3 +43,6 @@ class Candidate:
     name: str
     path: Path
     role: str = "candidate"
+    offset: int | None = None  # of its line, where `path` is JSON Lines of answers
+    draft: int | None = None  # which of an answer's drafts, from 1
+    function: str | None = None  # stands in for ModelNew

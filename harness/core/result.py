@@ -20,6 +20,7 @@ class Status(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     BUILT = "built"
+    SELF_CHECKED = "self_checked"
     SKIPPED = "skipped"
     PROBLEM_ERROR = "problem_error"
     HARNESS_ERROR = "harness_error"
@@ -27,7 +28,8 @@ class Status(StrEnum):
     @property
     def failed(self) -> bool:
         """Whether this is the candidate's fault."""
-        return self not in (self.PASS, self.BUILT, self.SKIPPED, self.PROBLEM_ERROR, self.HARNESS_ERROR)
+        unjudged = (self.BUILT, self.SELF_CHECKED, self.SKIPPED, self.PROBLEM_ERROR, self.HARNESS_ERROR)
+        return self not in (self.PASS, *unjudged)
 
     @property
     def may_be_timed(self) -> bool:
@@ -70,6 +72,10 @@ class Result:
     own_share: float | None = None
     own_kernels: str | None = None
     problem_flaw: str | None = None
+    protocol: str | None = None
+    lenient: str | None = None
+    lenient_time_us: float | None = None
+    lenient_speedup: float | None = None
     phase: str | None = None
     line: int | None = None
     role: str = "candidate"

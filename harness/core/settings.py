@@ -17,7 +17,12 @@ class Settings:
     baselines: list[str] = field(default_factory=list)
     confine: bool = True
     sanitize: bool = False
+    all_drafts: bool = False
+    lenient: bool = True
 
+    protocol: str = "strict"
+    dtype: str | None = None
+    draws: str = "fast"
     seed: int = 42
     trials: int = 3
     timeout: float = 60.0
@@ -49,4 +54,6 @@ RUN_WIDE = (
     "baselines",
     "confine",
     "sanitize",
+    "all_drafts",
+    "lenient",
 )

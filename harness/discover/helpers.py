@@ -7,7 +7,9 @@ from pathlib import Path
 
 from harness.core.errors import UsageError
 from harness.core.records import digest
-from harness.core.text import read_source
+from harness.core.result import Finding, Status
+from harness.core.text import read_source, read_text
+from harness.discover import answers, batches
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.M)
 _NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hpp))["'>]""")
@@ -25,13 +27,28 @@ class Solution:
     may_tune: bool  # its first call may try many kernels, and so say nothing about the later ones
 
 
-def read_solution(path: Path) -> Solution:
-    """Raises UsageError if the file itself cannot be read."""
-    texts = _with_helpers(path, read_source(path))
+def read_solution(
+    path: Path, offset: int | None = None, draft: int | None = None, function: str | None = None
+) -> Solution:
+    """Raises UsageError if the file cannot be read, and Finding if it holds nothing to run."""
+    answer = read_answer(path, offset)
+    source = read_source(path) if answer is None else answers.extract(answer, draft)
+    if function:
+        if not re.search(rf"\b{function}\b", source):
+            raise Finding(Status.COMPILE_ERROR, "no_model_new", f"the file has no {function}", phase="import")
+        source += f"\nModelNew = {function}\n"
+    texts = _with_helpers(path, source)
     code = re.sub(r"(?m)(^|\s)(# |// ).*", "", "\n".join(texts))
     return Solution(
         texts[0], digest(*texts), any("triton" in text for text in texts), bool(_TUNING.search(code))
     )
+
+
+def read_answer(path: Path, offset: int | None) -> str | None:
+    """A model's raw answer, or None for a file of plain code."""
+    if offset is not None:
+        return batches.read_answer(path, offset)
+    return read_text(path) if path.suffix.lower() in answers.SUFFIXES else None
 
 
 def _with_helpers(path: Path, source: str) -> list[str]:

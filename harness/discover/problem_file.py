@@ -39,16 +39,18 @@ def read_problem(
     if run_wide := sorted(own.keys() & RUN_WIDE):
         raise UsageError(f"{path}: '{run_wide[0]}' applies to a whole run.", "Move it to a config file.")
     variables = _top_level_variables(source) if path or axes is not None else None
-    cases = _read_cases(values, variables, path) if path else (Case(),)
+    settings = Settings(**{**config, **own, **flags})
+    # A config's dtype is only a default, as for any setting.
+    dtypes = {**own, **flags}.get("dtype") or values.get("dtypes") or settings.dtype
+    cases = _read_cases({**values, "dtypes": dtypes}, variables, path or reference)
     in_file, swept = axis.read_variables(values.get("sweep") or {}, str(path)), None
     if axes is not None:
         sweep = axis.plan(in_file, axes, name)
         points = {"shapes": sweep.shapes(), "dtypes": cases[0].dtype}
         cases, swept = _read_cases(points, variables, path or reference), sweep.axis
-    settings = Settings(**{**config, **own, **flags})
     formulas = {key: _read_formula(key, values[key], variables, path) for key in _FORMULAS if key in values}
     content_hash, fault = digest(source, values), _fault(source, reference)
-    return Problem(name, reference.absolute(), cases, settings, content_hash, fault, formulas, swept)
+    return Problem(name, reference.absolute(), cases, settings, content_hash, fault, formulas, axis=swept)
 
 
 def _read_formula(key: str, value: Any, variables: Mapping[str, Any] | None, path: Path | None) -> str:

@@ -1,25 +1,35 @@
 """Finds the problems and solutions of a workspace, or of loose files."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.config import read_config
+from harness.core import kernelbench
 from harness.core.errors import UsageError, suggest
 from harness.core.records import Candidate, Problem
 from harness.core.settings import Settings
-from harness.core.text import read_source
+from harness.core.text import printable, read_source
+from harness.discover import answers
+from harness.discover.batches import read_batches
+from harness.discover.helpers import read_answer
 from harness.discover.problem_file import read_problem
+from harness.discover.tree import Tree, name_of
 from harness.system.paths import PACKAGE, bundled_root
+
+_NO_ANSWER = re.compile(r"^(readme|notes?|todo|licen[cs]e|changelog|requirements|cmakelists)\b|prompt$", re.I)
 
 
 class Workspace:
     """A folder with problems/, solutions/ and configs/, and the settings that apply in it.
 
     With no `root` it is the current folder if that has problems/, else the bundled one.
-    With `axes`, a problem's cases are the points of its sweep.
+    With `axes`, a problem's cases are the points of its sweep. With `tree`, the problems are KernelBench's.
     """
 
     def __init__(
@@ -28,8 +38,10 @@ class Workspace:
         config: Mapping[str, Any],
         flags: Mapping[str, Any],
         axes: Mapping[str, list[int]] | None = None,
+        tree: Tree | None = None,
     ) -> None:
         self.axes = axes
+        self.tree = tree
         self.root = find_root(root)
         self.config = dict(config)
         self.flags = dict(flags)
@@ -37,21 +49,27 @@ class Workspace:
         self._problems: dict[Path, Problem] = {}
 
     def problem_names(self) -> list[str]:
-        return sorted(path.parent.name for path in self.root.glob("problems/*/reference.py"))
+        return list(self._references)
+
+    @cached_property
+    def _references(self) -> dict[str, Path]:
+        paths = self.tree.chosen.values() if self.tree else sorted(self.root.glob("problems/*/reference.py"))
+        return {name_of(path): path for path in paths}
 
     def problem(self, name: str) -> Problem:
-        return self.problem_at(self.root / "problems" / name / "reference.py")
+        return self.problem_at(self._references[name])
 
     def problem_at(self, path: Path) -> Problem:
         reference = Path(os.path.abspath(path / "reference.py" if path.is_dir() else path))
         if reference not in self._problems:
-            name = reference.parent.name if reference.name == "reference.py" else reference.stem
-            self._problems[reference] = read_problem(name, reference, self.config, self.flags, self.axes)
+            problem = read_problem(name_of(reference), reference, self.config, self.flags, self.axes)
+            self._problems[reference] = replace(problem, lenient=bool(self.tree) and self.settings.lenient)
         return self._problems[reference]
 
     def solutions(self, problem: Problem) -> list[Candidate]:
-        files = _python_files(self.root / "solutions" / problem.name)
-        beside = [path for path in _python_files(problem.reference.parent) if path != problem.reference]
+        files = _solution_files(self.root / "solutions" / problem.name)
+        near = [] if self.tree else _python_files(problem.reference.parent)
+        beside = [path for path in near if path != problem.reference]
         return _named(problem, files + [path for path in beside if _mentions_model_new(path)])
 
     def baselines(self, problem: Problem, general_too: bool = False) -> list[Candidate]:
@@ -62,6 +80,8 @@ class Workspace:
 
     def orphans(self) -> list[Path]:
         """Solution folders whose problem does not exist, most likely by a typing mistake."""
+        if self.tree:
+            return []
         names = set(self.problem_names())
         folders = sorted(self.root.glob("solutions/*/"))
         return [folder for folder in folders if folder.name not in names and _python_files(folder)]
@@ -73,21 +93,53 @@ class Workspace:
             raise UsageError(f"{self.root} has no problems/<name>/reference.py.", hint)
         found = [each for target in targets or self.problem_names() for each in self._resolve(target)]
         if not found:
-            raise UsageError("There are no solutions to evaluate.", "Put one in solutions/<problem>/.")
-        return self._with_baselines(list({(each.problem.name, each.name): each for each in found}.values()))
+            hint = "Name a run with --solutions." if self.tree else "Put one in solutions/<problem>/."
+            raise UsageError("There are no solutions to evaluate.", hint)
+        return self._completed(list({(each.problem.name, each.name): each for each in found}.values()))
+
+    def batches(self, paths: Sequence[Path]) -> list[Candidate]:
+        """The samples in KernelBench run folders and JSON Lines files."""
+        names = {name.lower(): name for name in self.problem_names()}
+
+        def find(name: str, where: str) -> Problem | None:
+            place = kernelbench.level_and_number(name)
+            if self.tree and place and not self.tree.selects(place):
+                return None
+            if self.tree and place in self.tree.chosen:
+                return self.problem_at(self.tree.chosen[place])
+            if name.lower() in names:
+                return self.problem(names[name.lower()])
+            hint = (
+                "Name KernelBench's checkout with --problems."
+                if place and not self.tree
+                else suggest(name, names)
+            )
+            raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
+
+        if not (found := read_batches(paths, find)):
+            raise UsageError(
+                "No sample solves one of the chosen problems.", "Check --level and --problem-ids."
+            )
+        return self._completed(found)
 
     def loose(self, reference: Path, paths: Sequence[Path]) -> list[Candidate]:
         """Candidates for one reference, from files and folders anywhere."""
         problem = self.problem_at(reference)
-        files = []
+        files, functions = [], []
         for path in paths:
+            file, _, function = str(path).rpartition(":")
+            if not path.exists() and function.isidentifier() and os.path.isfile(file):
+                functions.append(
+                    Candidate(problem, f"{Path(file).stem}:{function}", Path(file), function=function)
+                )
+                continue
             if not path.exists():
                 raise UsageError(f"{path} does not exist.", "Check the path.")
-            inside = (file for file in _python_files(path) if not file.samefile(problem.reference))
+            inside = (file for file in _solution_files(path) if not file.samefile(problem.reference))
             files += list(inside) if path.is_dir() else [path]
-        if not files:
+        if not files and not functions:
             raise UsageError("There are no solutions to evaluate.", "Name .py files, or a folder of them.")
-        return self._with_baselines(_named(problem, files))
+        return self._completed(_named(problem, files) + functions)
 
     def _resolve(self, target: str) -> list[Candidate]:
         names = {name.lower(): name for name in self.problem_names()} | {n: n for n in self.problem_names()}
@@ -106,8 +158,9 @@ class Workspace:
             raise UsageError(f"'{target}' is neither a problem nor a path.", suggest(name, names.values()))
         if path.is_dir() and path.name in ("problems", "solutions") and path.parent.samefile(self.root):
             return self.select([])
-        if path.is_file() and path.suffix.lower() != ".py":
-            raise UsageError(f"{target} is not a Python file.", "Name a problem, a .py file or a folder.")
+        if path.is_file() and path.suffix.lower() not in (".py", *answers.SUFFIXES):
+            hint = "Name a problem, a .py, .md or .txt file, or a folder. A .jsonl goes after --solutions."
+            raise UsageError(f"{target} is not a solution file.", hint)
         folder = path if path.is_dir() else path.parent
         if folder.name not in self.problem_names():
             hint = f"Move it to solutions/<problem>/, or run `kernelgauge check REFERENCE {target}`."
@@ -116,13 +169,16 @@ class Workspace:
         if path in (problem.reference, problem.reference.parent):
             return self.solutions(problem)
         registered = {each.path: each for each in self.solutions(problem)}
-        files = _python_files(path) if path.is_dir() else [path]
+        files = _solution_files(path) if path.is_dir() else [path]
         return [
             registered.get(file) or Candidate(problem, os.path.relpath(file.with_suffix("")), file)
             for file in files
         ]
 
-    def _with_baselines(self, candidates: list[Candidate]) -> list[Candidate]:
+    def _completed(self, candidates: list[Candidate]) -> list[Candidate]:
+        """With the drafts and the baselines that the settings ask for."""
+        if self.settings.all_drafts:
+            candidates = [draft for each in candidates for draft in _drafts(each)]
         if not self.settings.baselines:
             return candidates
         problems = {each.problem.name: each.problem for each in candidates}
@@ -162,11 +218,32 @@ def load_config(root: Path | None, choice: str | Path | None) -> dict[str, Any]:
     raise UsageError(f"--config {choice}: no such file or config.", suggest(name, known))
 
 
+def _drafts(candidate: Candidate) -> list[Candidate]:
+    try:
+        count = answers.count_drafts(read_answer(candidate.path, candidate.offset) or "")
+    except UsageError:
+        count = 0  # its one row says why
+    drafts = [replace(candidate, name=f"{candidate.name}#{n}", draft=n) for n in range(1, count + 1)]
+    return drafts or [candidate]
+
+
+def _solution_files(folder: Path) -> list[Path]:
+    """Code, and raw answers. Notes and prompts that lie among them are left out."""
+    texts = (path for path in _files(folder, answers.SUFFIXES) if not _NO_ANSWER.search(path.stem))
+    return _python_files(folder) + list(texts)
+
+
 def _python_files(folder: Path) -> list[Path]:
+    return _files(folder, (".py",))
+
+
+def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Names that start with _ or . are helpers and editors' files."""
     try:
         files = folder.iterdir() if folder.is_dir() else ()
-        return sorted(f for f in files if f.suffix.lower() == ".py" and f.name[0] not in "_." and f.is_file())
+        return sorted(
+            f for f in files if f.suffix.lower() in suffixes and f.name[0] not in "_." and f.is_file()
+        )
     except OSError as error:
         raise UsageError(f"{folder}: {error.strerror}.", "Check the folder's permissions.") from None
 

@@ -22,6 +22,9 @@ def prepare(job: Job, session: Session) -> Job:
     if job.settled:
         return job
     assign_triton_folder(job, session)
+    if job.candidate.problem.is_script:  # it takes no inputs that could be given without values
+        job.interpreted = not session.gpu and job.mentions_triton
+        return job
     if "_inductor" in job.source or "torch.compile" in job.source:
         session.keep_inductor_bytecode()
     reports: dict[str, dict[str, int]] = {}

@@ -106,6 +106,7 @@ class Job:
             "device": device,
             "seed": problem.settings.seed,
             "mode": problem.settings.mode,
+            "draws": problem.settings.draws,
         }
 
 
@@ -113,7 +114,9 @@ def read_job(candidate: Candidate) -> Job:
     """A file that cannot be read gives a job that is settled already."""
     job = Job(candidate, list(candidate.problem.cases))
     try:
-        solution = read_solution(candidate.path)
+        solution = read_solution(candidate.path, candidate.offset, candidate.draft, candidate.function)
+    except Finding as finding:
+        job.settle_all(finding.with_traceback(None))
     except UsageError as error:
         job.settle_all(Finding(Status.COMPILE_ERROR, "unreadable", error.message, phase="import"))
     else:

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
+from harness.core.kernelbench import PROTOCOL
 from harness.core.records import Case
 from harness.core.result import Finding, Status
+from harness.core.settings import Settings
 from harness.core.wire import Channel, ChannelClosed, Message
 from harness.engine.job import Job, Worker
+from harness.engine.lenient import lenient_fields
 from harness.engine.sanitizing import sanitize
+from harness.engine.scripting import run_script
 from harness.engine.session import Session
 from harness.system.processes import Child, describe_exit
 
@@ -47,11 +51,14 @@ class Judge:
         try:
             for case in job.cases:
                 if case.name in job.settled:
-                    yield case, job.settled[case.name].to_fields()
+                    yield case, self._with_lenient(job, case, job.settled[case.name].to_fields())
                     continue
                 started = time.monotonic()
                 worker = worker or Worker(self._session, job, self._device)
-                fields = self._row(job, case, worker, loaded)
+                if job.candidate.problem.is_script:
+                    fields = run_script(job, case, worker, self._session)
+                else:
+                    fields = self._row(job, case, worker, loaded)
                 while "leave_out" in fields:
                     worker.close()
                     worker = Worker(self._session, job, self._device)
@@ -62,6 +69,7 @@ class Judge:
                     worker, loaded = None, False
                 if job.candidate.problem.settings.sanitize and Status(fields["status"]).may_be_timed:
                     fields = self._sanitized(job, case, fields)
+                fields = self._with_lenient(job, case, fields)
                 yield case, fields | {"judge_s": time.monotonic() - started}
         finally:
             if worker:
@@ -77,6 +85,20 @@ class Judge:
             self.close()
             return {"ok": False, "flaws": [found["status"]], "weaknesses": [], "message": found["message"]}
         return found
+
+    def _with_lenient(self, job: Job, case: Case, fields: dict[str, Any]) -> dict[str, Any]:
+        problem = job.candidate.problem
+
+        def judge_again(settings: Settings) -> dict[str, Any]:
+            candidate = replace(job.candidate, problem=replace(problem, settings=settings))
+            again = replace(job, candidate=candidate, builds=list(job.builds), settled={})
+            with contextlib.closing(Worker(self._session, again, self._device)) as worker:
+                row = self._row(again, case, worker, loaded=False)
+            return {"status": Status.HARNESS_ERROR} if "leave_out" in row else row
+
+        if not (problem.lenient or problem.settings.protocol == PROTOCOL):
+            return fields
+        return fields | lenient_fields(fields, case, problem.settings, judge_again)
 
     def _sanitized(self, job: Job, case: Case, fields: dict[str, Any]) -> dict[str, Any]:
         def judge_once(worker: Worker) -> dict[str, Any]:

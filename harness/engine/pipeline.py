@@ -2,10 +2,10 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from harness.core.records import Candidate, Case
 from harness.core.result import Result
@@ -34,8 +34,8 @@ def run(
         rows = sum(len(candidate.problem.cases) for candidate in candidates)
         left = sum(len(job.cases) for job in _unfinished(candidates, folder))
         on_event(Planned(rows, rows - left, environment))
-        with contextlib.closing(_Pipeline(session, folder, on_event)) as pipeline:
-            pipeline.run(_unfinished(candidates, folder))
+        with contextlib.closing(Pipeline(session)) as pipeline:
+            pipeline.run(_unfinished(candidates, folder), folder, on_event)
         folder.write_environment(session.environment())  # confinement may have had to give way to CUDA
         session.cache.trim()
 
@@ -55,21 +55,31 @@ def _unfinished(candidates: Sequence[Candidate], folder: RunFolder) -> Iterator[
             yield job
 
 
-class _Pipeline:
+class Store(Protocol):
+    """Where a pipeline's output goes. A log's place is returned, if it has one."""
+
+    def append(self, result: Result) -> None: ...
+
+    def append_samples(self, key: tuple[str, str, str], samples: Mapping[str, Any]) -> None: ...
+
+    def write_log(self, problem: str, solution: str, text: str) -> str | None: ...
+
+
+class Pipeline:
     """Builds run on all cores. The GPU takes candidates one at a time as their builds finish; the CPU
     takes its own only when no compiler is running, since they would share the cores being timed."""
 
-    def __init__(self, session: Session, folder: RunFolder, on_event: Callable[[Event], None]) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._folder = folder
-        self._emit = on_event
         self._pool = ThreadPoolExecutor(session.jobs)
         self._judges = {device: Judge(session, device) for device in ("cpu", "cuda")}
         self._building: list[Future[Job]] = []
         self._waiting: dict[str, deque[Job]] = {"cpu": deque(), "cuda": deque()}
         self._workers: dict[int, Worker] = {}
 
-    def run(self, jobs: Iterator[Job]) -> None:
+    def run(self, jobs: Iterator[Job], store: Store, on_event: Callable[[Event], None]) -> None:
+        """May be called again, and then finds its judges warm."""
+        self._store, self._emit = store, on_event
         _ = self._session.builder  # made once, before the threads need it
         if self._session.gpu:
             self._judges["cuda"].start()
@@ -137,8 +147,8 @@ class _Pipeline:
             samples = fields.pop("samples", None)
             result = self._result(job, case, fields | {"log": log})
             if samples:
-                self._folder.append_samples(result.key, samples)
-            self._folder.append(result)
+                self._store.append_samples(result.key, samples)
+            self._store.append(result)
             self._emit(Finished(result))
         self._write_log(job)
         job.settled.clear()  # a finding's traceback leads back to the job, and would keep it and its worker
@@ -148,7 +158,7 @@ class _Pipeline:
         text, job.log = "\n".join(job.log), []
         if not text.strip():
             return None
-        return self._folder.write_log(
+        return self._store.write_log(
             job.candidate.problem.name, job.candidate.name, printable(text, len(text))
         )
 
@@ -166,6 +176,7 @@ class _Pipeline:
             method=method if fields.get("time_us") else None,
             build_s=job.build_s,
             build_path=job.build_path,
+            protocol=candidate.problem.settings.protocol,
             role=candidate.role,
             file=str(candidate.path),
             source_hash=job.source_hash,

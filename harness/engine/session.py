@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import platform
+import shutil
 import socket
 import sys
 import tempfile
@@ -45,8 +46,9 @@ class Session:
         with contextlib.ExitStack() as exits:
             self._offered_gpu = choose_gpu(self.settings.device)
             self.cache = BuildCache(cache_root(), self.settings.cache_limit_gb)
-            scratch = Path(exits.enter_context(tempfile.TemporaryDirectory("", "kernelgauge-", None, True)))
-            self.scratch = scratch
+            # A TemporaryDirectory would be removed at the exit of any process that the caller forks.
+            self.scratch = scratch = Path(tempfile.mkdtemp(prefix="kernelgauge-"))
+            exits.callback(shutil.rmtree, scratch, ignore_errors=True)
             self.toolchain = find_toolchain()
             self.sanitizer = find_sanitizer(self.toolchain)
             if self.settings.sanitize:

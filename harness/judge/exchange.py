@@ -160,8 +160,10 @@ class Exchange:
         outputs = self.link.read(reply, "outputs", dict)
         described = {path: self.link.read(outputs, path, dict) for path in outputs}
         check_structure(described, expectation)
-        self._check_guards()
-        if overrun := reply.get("overrun"):
+        strict = self.reference.settings.protocol == "strict"
+        if strict:
+            self._check_guards()
+        if strict and (overrun := reply.get("overrun")):
             raise incorrect("out_of_bounds", str(overrun))
         errors = [0.0]
         for path, description in described.items():
@@ -169,7 +171,8 @@ class Exchange:
             actual = self.arena.view(slot) if slot else description.get("value")
             errors.append(check_value(path, actual, expectation, self.reference))
             self.accepted_errors[path] = max(self.accepted_errors.get(path, 0.0), errors[-1])
-        self._check_inputs(expectation)
+        if strict:
+            self._check_inputs(expectation)
         return max(errors)
 
     def _check_inputs(self, expectation: Expectation) -> None:

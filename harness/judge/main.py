@@ -28,6 +28,7 @@ from harness.judge.verdict import Row
 from harness.runtime.models import LARGE_ELEMENTS, Setup
 
 _KEPT_SHARE_OF_MEMORY = 0.1
+_OURS_SHARE = 0.85
 _MAX_REFERENCES = 32
 _RELEASE_S = 5
 
@@ -60,9 +61,12 @@ class _Judge:
         self._references: dict[str, Reference] = {}
         self._audits: WeakKeyDictionary[Reference, Audit] = WeakKeyDictionary()
         if device == "cuda":
-            memory = torch.cuda.mem_get_info()[1]
+            free, memory = torch.cuda.mem_get_info()
         else:
+            free = 0
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._card_bytes = memory if free > _OURS_SHARE * memory else None
+        self._case_bytes: int | None = None  # not known until the reference has run
         self._budget_bytes = int(_KEPT_SHARE_OF_MEMORY * memory)
 
     def answer(self, job: Message, link: WorkerLink | None) -> dict[str, Any]:
@@ -77,13 +81,25 @@ class _Judge:
         except JudgeSpoilt as spoilt:
             return {"leave_out": spoilt.stress}
         except (torch.OutOfMemoryError, MemoryError) as error:
-            message = f"the case needs more memory than the judge has: {str(error).partition('. GPU')[0]}"
-            return Finding(Status.HARNESS_ERROR, "out_of_memory", message).to_fields()
+            return self._shortage(error).to_fields()
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             return Finding(Status.HARNESS_ERROR, "internal", message).to_fields() | {
                 "trace": traceback.format_exc()
             }
+
+    def _shortage(self, error: BaseException) -> Finding:
+        """The case's own size is the cause only if it is large, and the card was free to begin with."""
+        cause = str(error).partition(". GPU")[0]
+        large = self._case_bytes is None or self._case_bytes > self._budget_bytes
+        if self._card_bytes and large and isinstance(error, torch.OutOfMemoryError):
+            message = (
+                f"the problem is too large to judge in this GPU's {self._card_bytes / 2**30:.0f} GiB "
+                f"({cause}); try --dtype float16, or a larger GPU"
+            )
+            return Finding(Status.SKIPPED, "too_large", message)
+        message = f"the case needs more memory than the judge has: {cause}"
+        return Finding(Status.HARNESS_ERROR, "out_of_memory", message)
 
     def _judge(self, job: Message, settings: Settings, link: WorkerLink) -> dict[str, Any]:
         link.allow(settings.timeout)
@@ -132,14 +148,17 @@ class _Judge:
         ):
             del self._references[next(iter(self._references))]
         _forget_helpers(Path(job["setup"]["reference"]).parent)
-        self._references[key] = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
-        self._references[key].left_out.update(job["left_out"])
-        return self._references[key]
+        self._case_bytes = None
+        reference = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
+        self._references[key] = reference
+        self._case_bytes = reference.footprint_bytes
+        reference.left_out.update(job["left_out"])
+        return reference
 
 
 def _drew_weights_on_gpu(reference: Reference) -> bool:
     large = any(weight["range"][0] >= LARGE_ELEMENTS for weight in reference.weights.values())
-    return large and reference.setup.device == "cuda" and not reference.setup.weights_on_host
+    return large and reference.setup.device == "cuda" and not reference.setup.draws_on_host("weights")
 
 
 def _forget_helpers(folder: Path) -> None:

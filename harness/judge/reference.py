@@ -92,6 +92,10 @@ class Reference:
         self.keep(first)
 
     @property
+    def footprint_bytes(self) -> int:
+        return self.input_bytes + self.output_bytes + count_bytes(named_weights(self.model))
+
+    @property
     def variables(self) -> dict[str, Any]:
         return vars(self._module)
 

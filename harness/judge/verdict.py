@@ -83,6 +83,8 @@ class Row:
         """No trial outlives its turn, since two trials of a large case may not fit the GPU together."""
         trials = own_trials(self._settings)
         errors = [self._check_first_call()]
+        if self._settings.protocol != "strict":
+            return max([*errors, *(self._try(self._reference.expect(trial)) for trial in trials[1:])])
         for trial in trials[1:] or trials:
             errors.append(
                 self._try(self._reference.expect(trial), "call_guarded" if len(errors) == 1 else "call")

@@ -48,11 +48,17 @@ def device_label(result: Result) -> str:
 
 
 def needs_explaining(result: Result) -> bool:
-    return result.status not in (Status.PASS, Status.BUILT) and result.reason != ALLOWED
+    return result.status not in (Status.PASS, Status.BUILT, Status.SELF_CHECKED) and result.reason != ALLOWED
 
 
 def status_text(status: Status) -> Text:
-    style = "green" if status is Status.PASS else "cyan" if status is Status.BUILT else "yellow"
+    style = (
+        "green"
+        if status is Status.PASS
+        else "cyan"
+        if status in (Status.BUILT, Status.SELF_CHECKED)
+        else "yellow"
+    )
     return Text(status.value, "red" if status.failed else style)
 
 

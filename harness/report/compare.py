@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
+from harness.core import kernelbench
 from harness.core.result import Result, Status
 from harness.core.settings import Settings
 from harness.report.cells import GeometricMean
@@ -128,9 +129,19 @@ class Pair:
 
 def pair_up(a: Iterable[Result], b: Iterable[Result], limits: Limits) -> list[Pair]:
     """Rows are matched by key, and listed by problem, case and solution."""
-    before, after = ({result.key: result for result in results} for results in (a, b))
+    a, b = list(a), list(b)
+    before, after = ({result.key: result for result in _titled(*sides)} for sides in ((a, b), (b, a)))
     keys = sorted(before.keys() | after.keys(), key=lambda key: (key[0], key[2], key[1]))
     return [Pair(key, before.get(key), after.get(key), limits) for key in keys]
+
+
+def _titled(results: list[Result], others: list[Result]) -> list[Result]:
+    """KernelBench's results know a problem by its number, and take its full name from the other side."""
+    names = {}
+    for name in {each.problem for each in others}:
+        if place := kernelbench.level_and_number(name):
+            names[kernelbench.problem_name(*place)] = name
+    return [replace(each, problem=names[each.problem]) if each.problem in names else each for each in results]
 
 
 def mean_time_ratio(pairs: Iterable[Pair]) -> GeometricMean:

@@ -149,6 +149,8 @@ class _Tally:
             self.means.setdefault(device_label(result), GeometricMean()).add(result.speedup)
         if result.status is Status.BUILT:
             self.notes[_BUILT] = None
+        elif result.status is Status.SELF_CHECKED:
+            self.notes[one_line(f"self_checked: {result.message}.")] = None
         elif result.reason == "interpreted":
             self.notes[_INTERPRETED] = None
         elif result.device == "cpu" and result.time_us is not None:

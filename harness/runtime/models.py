@@ -22,6 +22,7 @@ from harness.runtime.trees import map_tensors, tensors_in
 LARGE_ELEMENTS = 2**20
 # With one seed for all, a layer's weights and a dropout mask would be functions of the first input.
 _SEED_OFFSETS = {"inputs": 0, "weights": 1_000_000, "call": 2_000_000}
+_MAX_TRIALS = 2000
 _FACTORIES = (torch.empty, torch.rand, torch.randn, torch.randint)
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
@@ -101,6 +102,7 @@ class Setup:
     device: str
     seed: int
     mode: str
+    draws: str = "fast"
     weights_on_host: bool = False
 
     def load_reference(self) -> ModuleType:
@@ -108,6 +110,9 @@ class Setup:
         return load_module("kernelgauge_reference", self.reference, variables=self.variables)
 
     def make_inputs(self, reference: ModuleType, seed: int, all_on_device: bool = False) -> list[Any]:
+        if self.draws == "kernelbench" and 0 <= (trial := seed - self.seed) < _MAX_TRIALS:
+            seeds = torch.randint(2**32 - 1, (trial + 1,), generator=torch.Generator().manual_seed(self.seed))
+            seed = int(seeds[-1])
         inputs = self._draw(reference.get_inputs, seed, "inputs", 0 if all_on_device else LARGE_ELEMENTS)
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
@@ -125,9 +130,14 @@ class Setup:
                 model.eval()
         return model
 
+    def draws_on_host(self, purpose: str) -> bool:
+        return self.draws == "kernelbench" or (purpose == "weights" and self.weights_on_host)
+
     def _draw(self, make: Callable[[], Any], seed: int, purpose: str, least: int = LARGE_ELEMENTS) -> Any:
+        on_device = self.device != "cpu" and not (least and self.draws_on_host(purpose))
+        purpose = "inputs" if self.draws == "kernelbench" else purpose  # which has one seed for all
         seed_all(seed, purpose)
-        if self.device != "cpu" and not (purpose == "weights" and self.weights_on_host):
+        if on_device:
             try:
                 with _LargeOnDevice(self.device, least):
                     return make()

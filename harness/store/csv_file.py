@@ -10,9 +10,11 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from harness.core import kernelbench
 from harness.core.errors import UsageError, suggest
 from harness.core.result import FORMAT_VERSION, Result, Status
 from harness.core.text import printable, read_text
+from harness.store import eval_results
 from harness.store.csv_cells import decimal_marks, guard, read_number, unguard
 
 MAX_FILE_BYTES = 2**30
@@ -27,6 +29,7 @@ _NUMBERS = {
 _CHOICES = {
     "status": [status.value for status in Status],
     "verdict": ["faster", "slower", "tie"],
+    "lenient": [kernelbench.CORRECT, kernelbench.INCORRECT, kernelbench.NOT_COMPILED],
     "role": ["candidate", "baseline"],
 }
 _MAX_TITLE_LINES = 50
@@ -51,6 +54,8 @@ def read_results(path: Path | str) -> list[Result]:
     """A later row supersedes an earlier one with the same key, as after --resume."""
     file = _results_file(Path(path))
     text = read_text(file, MAX_FILE_BYTES)
+    if eval_results.looks_like(file, text):
+        return list({result.key: result for result in eval_results.read_eval_results(file, text)}.values())
     is_json = file.suffix.lower() == ".jsonl" or text.lstrip().startswith("{")
     rows = _json_rows(text, file) if is_json else _csv_rows(text, file)
     results = (_to_result(values, f"{file}:{line}") for line, values in rows)
@@ -75,7 +80,7 @@ def _results_file(path: Path) -> Path:
         raise UsageError(f"{path} is a workbook.", "Save the sheet as CSV.")
     if not path.is_dir():
         return path
-    for name in ("results.jsonl", "results.csv"):
+    for name in ("results.jsonl", "results.csv", eval_results.NAME):
         if (path / name).is_file():
             return path / name
     raise UsageError(f"{path} has no results.jsonl or results.csv.", _WHAT_TO_GIVE)

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.core.result import Finding, Status
@@ -36,8 +38,18 @@ _PIECE = 2**26
 def import_model_class(path: str, source: str) -> Any:
     module = load_module("kernelgauge_candidate", path, source)
     if not callable(model_class := getattr(module, "ModelNew", None)):
-        raise Finding(Status.COMPILE_ERROR, "no_model_new", "the file defines no class called ModelNew")
-    return model_class
+        raise Finding(
+            Status.COMPILE_ERROR, "no_model_new", "the file defines no class or function called ModelNew"
+        )
+    return model_class if isinstance(model_class, type) else partial(_Function, model_class)
+
+
+class _Function(torch.nn.Module):
+    """A plain function as a model. It has no use for the constructor's arguments."""
+
+    def __init__(self, function: Callable[..., Any], *_: Any) -> None:
+        super().__init__()
+        vars(self)["forward"] = function
 
 
 class CandidateRunner:
@@ -55,15 +67,35 @@ class CandidateRunner:
         self._bank: Bank | None = None
 
     def load(self, request: Message) -> Message:
+        self._set_up(request)
+        with self._disguise():
+            self._model_class = import_model_class(request["path"], request["source"])
+        return {}
+
+    def run_script(self, request: Message) -> Message:
+        self._set_up(request)
+        seed_all(request["seed"])
+        with self._disguise(), torch.enable_grad():  # as when it is run by itself
+            sys.argv = [request["path"]]
+            held = load_module("kernelgauge_script", request["path"], request["source"]).run(
+                **request["arguments"]
+            )
+        if isinstance(held, torch.Tensor | np.generic) and math.prod(held.shape) == 1:
+            held = held.item()
+        if not isinstance(held, bool):
+            message = (
+                f"run() returned {type(held).__name__}; it must return whether its check held, as a bool"
+            )
+            raise Finding(Status.RUNTIME_ERROR, "no_verdict", message)
+        return {"held": held}
+
+    def _set_up(self, request: Message) -> None:
         if request["interpreted"]:
             triton_support.interpret()
             self._disguise = partial(pretend_cuda, "cpu", tuple(request["capability"]))
         kernels.install(self._device)
         self._path = request["path"]
         triton_support.record_failures(self._triton_failures)
-        with self._disguise():
-            self._model_class = import_model_class(request["path"], request["source"])
-        return {}
 
     def construct(self, request: Message) -> Message:
         self._model = self._timer = self._bank = None

@@ -11,6 +11,7 @@ from harness.report.cells import device_label
 _CANNOT_JUDGE = "from a problem that cannot judge"
 _NOT_COUNTED = {
     Status.BUILT: "built",
+    Status.SELF_CHECKED: "self-checked",
     Status.SKIPPED: "skipped",
     Status.PROBLEM_ERROR: "with a fault of the reference",
     Status.HARNESS_ERROR: "with a fault of the machine",

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from harness.core.errors import UsageError
-from harness.core.result import Result
+from harness.core.result import Finding, Result
 from harness.core.text import printable
 from harness.discover.helpers import read_solution
 from harness.report.cells import device_label, needs_explaining
@@ -47,7 +47,7 @@ def _unchanged_lines(file: str, source_hash: str | None) -> list[str]:
         return []
     try:
         solution = read_solution(Path(file))
-    except UsageError:
+    except (UsageError, Finding):
         return []
     if solution.source_hash != source_hash:
         return []

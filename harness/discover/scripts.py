@@ -1,0 +1,33 @@
+"""A standalone script that checks itself, as a problem with one case and one candidate."""
+
+import ast
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.core.errors import UsageError
+from harness.core.records import Candidate, Case, Problem, digest
+from harness.core.settings import Settings
+from harness.core.text import read_source
+
+ARGUMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+
+
+def script_candidate(path: Path, arguments: Sequence[str], settings: Settings) -> Candidate:
+    """`arguments` are NAME=VALUE, each value a Python literal or else text."""
+    if not re.search(r"^(def\s+run\s*\(|run\s*=)", read_source(path), re.M):
+        hint = "Name a reference and at least one candidate, or a script whose run() says if it was right."
+        raise UsageError(f"{path} has no top-level run().", hint)
+    values = {name: _value(text) for name, _, text in (each.partition("=") for each in arguments)}
+    case = Case(",".join(arguments) or "default", values)
+    problem = Problem(path.stem, path, (case,), settings, digest(values), is_script=True)
+    return Candidate(problem, path.stem, path)
+
+
+def _value(text: str) -> Any:
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return text
+    return value if isinstance(value, int | float | str | list | tuple | None) else text

@@ -1,0 +1,80 @@
+"""A KernelBench checkout's problems: level1/19_ReLU.py and so on."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.core import kernelbench
+from harness.core.errors import UsageError
+
+_LEVEL = re.compile(r"level_?(\d{1,9})", re.I)
+_FILE = re.compile(r"(\d{1,9})_.*")
+_RANGE = re.compile(r"(\d{1,9})(?:[-:](\d{1,9}))?")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """`levels` and `ids` choose among its problems, as in "1-10,19". Empty means all."""
+
+    path: str
+    levels: str = ""
+    ids: str = ""
+
+    @cached_property
+    def files(self) -> dict[tuple[int, int], Path]:
+        """Every problem, by level and number."""
+        root = Path(os.path.abspath(self.path))
+        found: dict[tuple[int, int], Path] = {}
+        for pattern in ("*.py", "*/*.py", "KernelBench/*/*.py"):
+            for path in sorted(root.glob(pattern)):
+                if (place := numbered_file(path)) and found.setdefault(place, path) != path:
+                    raise UsageError(f"{found[place]} and {path} have the same number.", "Keep one of them.")
+            if found:
+                return dict(sorted(found.items()))
+        hint = "Name a KernelBench checkout, its KernelBench/ folder, or one level's folder."
+        raise UsageError(f"--problems {self.path} holds nothing like level1/19_ReLU.py.", hint)
+
+    @cached_property
+    def chosen(self) -> dict[tuple[int, int], Path]:
+        chosen = {place: path for place, path in self.files.items() if self.selects(place)}
+        if not chosen:
+            have = ", ".join(map(str, sorted({level for level, _ in self.files})))
+            raise UsageError(
+                f"No problem in {self.path} matches --level and --problem-ids.", f"Its levels are {have}."
+            )
+        return chosen
+
+    def selects(self, place: tuple[int, int]) -> bool:
+        """Naming one level's folder chooses that level."""
+        one_level = _LEVEL.fullmatch(os.path.basename(os.path.abspath(self.path)))
+        if one_level and int(one_level[1]) != place[0]:
+            return False
+        levels, ids = _ranges(self.levels, "--level"), _ranges(self.ids, "--problem-ids")
+        return _within(place[0], levels) and _within(place[1], ids)
+
+
+def numbered_file(path: Path) -> tuple[int, int] | None:
+    level, number = _LEVEL.fullmatch(path.parent.name), _FILE.fullmatch(path.stem)
+    return (int(level[1]), int(number[1])) if level and number else None
+
+
+def name_of(reference: Path) -> str:
+    """A problem's name, from the path of its reference."""
+    if place := numbered_file(reference):
+        return kernelbench.problem_name(place[0], reference.stem)
+    return reference.parent.name if reference.name == "reference.py" else reference.stem
+
+
+def _ranges(text: str, option: str) -> list[range]:
+    ranges = []
+    for part in filter(None, re.split("[,;]", text.replace(" ", ""))):
+        if not (found := _RANGE.fullmatch(part)) or int(found[2] or found[1]) < int(found[1]):
+            raise UsageError(f"{option} cannot be '{text}'.", "Give numbers and ranges, such as 1-3,19.")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return ranges
+
+
+def _within(number: int, ranges: list[range]) -> bool:
+    return not ranges or any(number in each for each in ranges)

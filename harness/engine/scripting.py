@@ -1,0 +1,33 @@
+"""Runs a script that checks itself. There is no reference and no judge, so it can never be `pass`."""
+
+from functools import partial
+from typing import Any
+
+from harness.core.link import WorkerLink
+from harness.core.records import Case
+from harness.core.result import Finding, Status
+from harness.engine.job import Job, Worker
+from harness.engine.session import Session
+
+
+def run_script(job: Job, case: Case, worker: Worker, session: Session) -> dict[str, Any]:
+    settings = job.candidate.problem.settings
+    try:
+        worker.await_ready()
+        link = WorkerLink(worker.channel, partial(job.build, session.builder))
+        link.allow(settings.timeout)
+        request = {"arguments": case.variables, "seed": settings.seed, **job.load_request(session)}
+        held = link.read(link.ask("check", {"do": "run_script", **request}), "held", bool)
+    except Finding as raised:
+        finding = job.blame(worker.explain(raised))
+        lacks_gpu = not session.gpu and any(build.kind == "cuda" for build in job.builds)
+        if lacks_gpu and finding.status in (Status.RUNTIME_ERROR, Status.CRASH):
+            finding = Finding(Status.BUILT, "no_gpu", "compiled; there is no GPU to run it on")
+        return finding.to_fields()
+    where = ", in Triton's interpreter" if job.interpreted else ""
+    if not held:
+        return Finding(
+            Status.INCORRECT, "self_check", f"run() says that its own check failed{where}"
+        ).to_fields()
+    message = f"run() says that its own check held{where}; kernelgauge has checked nothing"
+    return {"status": Status.SELF_CHECKED.value, "message": message}

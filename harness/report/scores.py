@@ -1,0 +1,153 @@
+"""KernelBench's scores, under its lenient rules and under ours. docs/kernelbench.md has the definitions."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.core import kernelbench
+from harness.core.result import Result
+from harness.report.cells import GeometricMean
+
+THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)
+_KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100)
+LENIENT, STRICT = "lenient", "strict"
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """All that scoring keeps of a row. `why` is our verdict in a few words."""
+
+    verdict: str | None
+    time_us: float | None
+    lenient_speedup: float | None
+    scored: bool
+    speedup: float | None
+    why: str
+    message: str | None
+    device_name: str | None
+
+    def is_right(self, rules: str) -> bool:
+        return self.scored if rules == STRICT else self.verdict == kernelbench.CORRECT
+
+
+@dataclass
+class Group:
+    """One level of one run. `problems` has the file stem of each that counts, by its number."""
+
+    run: str
+    level: int
+    case: str
+    problems: dict[int, str] = field(default_factory=dict)
+    samples: dict[int, dict[int, Sample]] = field(default_factory=dict)
+    rules: tuple[str, ...] = (LENIENT, STRICT)
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, [self.run, f"level {self.level}", self.case.removeprefix("default")]))
+
+    @property
+    def unjudged(self) -> int:
+        """Samples that this machine could not judge. They count as wrong."""
+        return sum(each.verdict is None for samples in self.samples.values() for each in samples.values())
+
+    def scores(self, rules: str) -> dict[str, Any]:
+        right = [each[0] for each in self.samples.values() if 0 in each and each[0].is_right(rules)]
+        speedups = [each.speedup if rules == STRICT else each.lenient_speedup for each in right]
+        mean = GeometricMean()
+        for speedup in speedups:
+            mean.add(speedup)
+        total = len(self.problems)
+        return {
+            "correct": len(right) / total,
+            "fast_p": {f"{p:g}": sum((each or 0) > p for each in speedups) / total for p in THRESHOLDS},
+            "geometric_mean": mean.value,
+            "pass_at_k": {str(k): self.pass_at(k, rules) for k in self.ks()},
+        }
+
+    def ks(self) -> list[int]:
+        most = max(map(len, self.samples.values()))
+        return sorted({most, *(k for k in _KS if k < most)})
+
+    def pass_at(self, k: int, rules: str) -> float:
+        """The chance that one of k samples is right, averaged over the problems that have so many."""
+        return statistics.fmean(
+            1
+            - math.comb(sum(not each.is_right(rules) for each in samples.values()), k)
+            / math.comb(len(samples), k)
+            for samples in self.samples.values()
+            if len(samples) >= k
+        )
+
+    def differences(self) -> Iterator[tuple[str, Sample]]:
+        for number, samples in sorted(self.samples.items()) if STRICT in self.rules else ():
+            for index, sample in sorted(samples.items()):
+                if sample.verdict and sample.is_right(LENIENT) != sample.is_right(STRICT):
+                    problem = kernelbench.problem_name(self.level, self.problems[number])
+                    yield f"{problem}/{kernelbench.sample_name(index)}", sample
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "run": self.run or None,
+            "level": self.level,
+            "case": self.case,
+            "problems": len(self.problems),
+            "samples": sum(map(len, self.samples.values())),
+            "unjudged": self.unjudged,
+            **{rules: self.scores(rules) if rules in self.rules else None for rules in (LENIENT, STRICT)},
+            "differences": dict(Counter(sample.why for _, sample in self.differences())),
+        }
+
+
+def group_results(results: Iterable[Result], record: Mapping[str, Any], run: str = "") -> list[Group]:
+    """Rows that are no sample of a KernelBench problem are left out. `record` is run.json, or empty."""
+    groups: dict[tuple[str, int, str], Group] = {}
+    for result in results:
+        place, sample = (
+            kernelbench.level_and_number(result.problem),
+            kernelbench.run_and_sample(result.solution),
+        )
+        if place and sample and result.role == "candidate":
+            key = ("/".join(filter(None, (run, sample[0]))), place[0], result.case)
+            group = groups.setdefault(key, Group(*key))
+            group.problems[place[1]] = result.problem.partition("_")[2]
+            group.samples.setdefault(place[1], {})[sample[1]] = _sample(result)
+            if result.protocol == kernelbench.PROTOCOL:
+                group.rules = (LENIENT,)
+    for name in _chosen_problems(record):  # as in KernelBench, a problem with no sample counts as failed
+        place = kernelbench.level_and_number(name)
+        for group in groups.values():
+            if place and place[0] == group.level:
+                group.problems.setdefault(place[1], name.partition("_")[2])
+    for group in groups.values():
+        if group.rules != (LENIENT,) and not any(
+            s.verdict for each in group.samples.values() for s in each.values()
+        ):
+            group.rules = (STRICT,)
+    return [groups[key] for key in sorted(groups)]
+
+
+def _chosen_problems(record: Mapping[str, Any]) -> list[str]:
+    match record:
+        case {"command": {"tree": {"chosen": list(names)}}}:
+            return [name for name in names if isinstance(name, str)]
+    return []
+
+
+def _sample(result: Result) -> Sample:
+    why = "/".join(filter(None, (result.status.value, result.reason)))
+    if result.problem_flaw and not result.failed:
+        why = "the problem cannot judge"
+    message = (result.message or result.problem_flaw or "").partition("\n")[0][:300] or None
+    return Sample(
+        result.lenient,
+        result.lenient_time_us,
+        result.lenient_speedup,
+        result.scored,
+        result.speedup,
+        why,
+        message,
+        result.device_name,
+    )

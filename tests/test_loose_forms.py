@@ -1,0 +1,112 @@
+"""Raw answers, plain functions and self-checking scripts through `check`, and feedback on their rows."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, line_of, triton_candidate
+
+import harness
+from harness import Result, Status
+
+ANSWER = "".join(
+    f"Draft:\n```python\n{code}```\n"
+    for code in (triton_candidate(block=256), triton_candidate(in_forward="oops()"), triton_candidate())
+)
+SCRIPT = (
+    triton_candidate()
+    + """
+
+def run(M=64, N=300, verdict=bool):
+    x = torch.rand(M, N, device="cuda")
+    held = torch.isclose(ModelNew()(x), x + 1).all()
+    return held if verdict is bool else None
+
+
+if __name__ == "__main__":
+    raise SystemExit("only run() is called")
+"""
+)
+FUNCTIONS = "def right(x):\n    return x + 1\n\n\ndef ModelNew(x):\n    return x + 2\n"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def check(folder, *arguments, device="cpu"):
+    files = {"reference.py": REFERENCE, "answer.md": ANSWER, "script.py": SCRIPT, "functions.py": FUNCTIONS}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    command = [sys.executable, CHECKOUT / "run.py", "check", *arguments, "--device", device]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
+def rows(done):
+    assert done.stdout, done.stderr
+    return {row["solution"]: row for row in map(json.loads, done.stdout.splitlines())}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_drafts_and_functions_are_solutions(tmp_path, device):
+    targets = ["answer.md", "functions.py", "functions.py:right", "functions.py:absent"]
+    found = rows(check(tmp_path, "reference.py", *targets, "--all-drafts", "--json", device=device))
+    assert {name: row["status"] for name, row in found.items()} == {
+        "answer#1": "incorrect",
+        "answer#2": "runtime_error",
+        "answer#3": "pass",
+        "functions": "incorrect",
+        "functions:right": "torch_only",
+        "functions:absent": "compile_error",
+    }
+    assert found["answer#2"]["line"] == line_of("oops", ANSWER)
+
+
+def test_feedback_says_where_the_mismatch_lies(tmp_path):
+    (tmp_path / "wrong.txt").write_text(triton_candidate(block=256))
+    done = check(tmp_path, "reference.py", "answer.md", "wrong.txt", "--feedback", "-o", "out")
+    assert "columns 256 to 299 of every row" in done.stdout and done.stdout.count("\nNext: ") == 2
+    command = [sys.executable, CHECKOUT / "run.py", "feedback", tmp_path / "out"]
+    assert subprocess.check_output(command, text=True) == done.stdout
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("arguments", "status", "code"),
+    [
+        (["M=3"], "self_checked", 0),
+        (["M=3", "N=600"], "incorrect", 1),
+        (["M=1", "verdict=no"], "runtime_error", 1),
+    ],
+)
+def test_a_script_checks_itself_and_never_passes(tmp_path, arguments, status, code, device):
+    done = check(tmp_path, "script.py", *arguments, "--json", device=device)
+    row = rows(done)["script"]
+    assert (row["status"], row["case"], row["speedup"], done.returncode) == (
+        status,
+        ",".join(arguments),
+        None,
+        code,
+    )
+
+
+def test_a_lone_reference_is_no_script(tmp_path):
+    done = check(tmp_path, "reference.py")
+    assert (done.returncode, "no top-level run()" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("status", Status)
+def test_every_status_has_feedback_that_stays_short_and_plain(status):
+    result = Result("p", "s", "default", "cuda", "cuda:0", status, message="\x1b[31merror\n" * 500, line=7)
+    text = harness.feedback(result)
+    assert "line 7" in text and "\x1b" not in text and text.count("\n") < 20
+    assert len(text.rpartition("\nNext: ")[2]) > 10
+
+
+def test_feedback_on_a_right_kernel_follows_what_bounds_it():
+    timed = {"time_us": 50.0, "reference_time_us": 100.0, "speedup": 2.0, "wall_us": 200.0, "gbps": 1500.0}
+    half = Result(
+        "p", "s", "c", "cuda", "cuda:0", Status.PASS, ceiling_gbps=3000.0, ceiling_share=0.5, **timed
+    )
+    assert "50% of what a plain copy reaches" in harness.feedback(half)
+    assert "fewer kernels" in harness.feedback(replace(half, bound="launch"))
+    assert "Little is left" in harness.feedback(replace(half, ceiling_share=0.95))
