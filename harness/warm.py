@@ -12,6 +12,7 @@ from harness.core.errors import MachineError
 from harness.core.records import Candidate, digest
 from harness.core.result import Result
 from harness.core.settings import RUN_WIDE, Settings
+from harness.discover import answers
 from harness.discover.problem_file import read_problem
 from harness.discover.workspace import load_config
 from harness.engine.job import read_job
@@ -52,13 +53,14 @@ class _Engine:
         """The reference's path follows from its text, so that the judge knows it again."""
         folder = self._session.scratch / f"problem-{digest(reference)}"
         folder.mkdir(exist_ok=True)
-        files = {folder / "reference.py": reference, folder / "candidate.py": source}
+        candidate = folder / ("answer.md" if answers.is_raw(source) else "candidate.py")
+        files = {folder / "reference.py": reference, candidate: source}
         rows = _Rows()
         try:
             for path, text in files.items():
                 path.write_text(text, encoding="utf-8", errors="replace")
             problem = read_problem("reference", folder / "reference.py", config, flags)
-            job = read_job(Candidate(problem, "candidate", folder / "candidate.py"))
+            job = read_job(Candidate(problem, "candidate", candidate))
             self._pipeline.run(iter([job]), rows, lambda event: None)
         finally:
             for path in files:

@@ -9,7 +9,7 @@ from scenarios import write_problem
 
 from harness.core.errors import UsageError
 from harness.core.result import Finding
-from harness.discover.answers import count_drafts, extract
+from harness.discover.answers import extract, other_drafts, skipped_draft
 from harness.discover.helpers import read_solution
 from harness.discover.workspace import Workspace
 
@@ -38,6 +38,13 @@ ANSWERS = {
     "before one that does not parse": fenced(model(2)) + fenced(model("= 1")),
     "after one that is left open": "```python\n" + model(1) + fenced(model(2)),
     "after C++": fenced("int f();\n", "```cpp") + fenced(model(2), "```"),
+    "a tag after the fence": fenced(model(1)) + fenced(model(2), closing="```</answer>"),
+    "code, fence and tag on one line": fenced(model(2).rstrip(), closing="```<|im_end|>"),
+    "prose after the fence": fenced(model(1)) + fenced(model(2), closing="``` This is fast."),
+    "a fence named in prose": fenced(model(1)) + "It has to be in ``` fences.\n" + fenced(model(2), "```"),
+    "unfenced after thinking": f"<think>\n{fenced(model(1))}</think>\n{model(2)}",
+    "before a recap": fenced(model(2)) + fenced(model("...")),
+    "endless blank lines": fenced(model(2)) + "\n" * 200_000,
     "tildes": fenced(model(2), "~~~py", "~~~"),
     "prose on the fence's line": fenced(model(2), "Here it is: ```python"),
     "fence after the code": fenced(model(2).rstrip()),
@@ -64,6 +71,7 @@ def test_the_last_complete_draft_is_taken_and_keeps_its_line_numbers(answer):
     [
         ("I cannot do that.", "no_code", None),
         (fenced("print(1)\n"), "no_code", None),
+        ("Done.\n```\n", "no_code", None),
         ("Here:\n```python\n" + model(1), "unclosed_fence", 2),
         ("```python\nimport torch", "unclosed_fence", 1),
         (fenced(model(1).replace("    ", "")), "lost_indentation", 2),
@@ -78,7 +86,12 @@ def test_an_unusable_answer_says_why(answer, reason, line):
 
 def test_each_draft_can_be_had():
     answer = ANSWERS["last of two"]
-    assert [returns(extract(answer, n + 1)) for n in range(count_drafts(answer))] == [1, 2]
+    assert [returns(extract(answer, n)) for n in other_drafts(answer)] == [1]
+
+
+def test_passing_over_the_last_draft_is_told():
+    assert skipped_draft(ANSWERS["last of two"]) is None
+    assert skipped_draft(ANSWERS["before one that is cut off"]).endswith("at line 9, is cut off")
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

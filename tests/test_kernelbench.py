@@ -97,7 +97,7 @@ def test_a_problem_with_no_sample_counts_as_failed(judged):
     first, second = map(json.loads, kernelgauge(judged[0], "score", "out", "--json").stdout.splitlines())
     assert (first["problems"], second["level"]) == (3, 2)
     assert (first[LENIENT]["correct"], first[STRICT]["correct"]) == pytest.approx((2 / 3, 1 / 3))
-    assert first[LENIENT]["pass_at_k"] == {"1": 0.75, "2": 1.0}
+    assert first[LENIENT]["pass_at_k"] == pytest.approx({"1": 0.5, "2": 2 / 3})
 
 
 def test_the_export_is_in_milliseconds_and_compares_as_the_same_rows(judged):
@@ -113,6 +113,7 @@ def test_the_export_is_in_milliseconds_and_compares_as_the_same_rows(judged):
     assert list(baseline) == ["1_Add.py", "2_Wide_Softmax.py", "10_Unsolved.py"]
     pairs = pair_up(read_results(out / "kernelbench/level1"), ours.values(), Limits())
     assert [pair.key[0] for pair in pairs if not (pair.a and pair.b)] == ["level2_1_Add"]
+    assert not any(pair.fails for pair in pairs)
     assert kernelgauge(judged[0], "report", "out/kernelbench/level1/eval_results.json").returncode == 0
 
 
@@ -133,9 +134,23 @@ def test_several_runs_are_scored_apart_in_the_dtype_asked_for(tmp_path):
     half = model("x + 1 if x.dtype is torch.bfloat16 else None")
     write(
         tmp_path,
-        {"a/level2/1_Add.py": half, "b.jsonl": json.dumps({"level": 2, "problem_id": 1, "answer": "No."})},
+        {
+            "a/problem_1_kernel.py": half,
+            "b.jsonl": json.dumps({"level": 2, "problem_id": 1, "answer": "No."}),
+        },
     )
-    options = ["--solutions", "a", "--solutions", "b.jsonl", "--dtype", "bf16", "--config", "kernelbench"]
+    options = [
+        "--solutions",
+        "a",
+        "--solutions",
+        "b.jsonl",
+        "--level",
+        "2",
+        "--dtype",
+        "bf16",
+        "--config",
+        "kernelbench",
+    ]
     kernelgauge(tmp_path, "--problems", "tree", *options, "--device", "cpu", "-o", "out")
     scores = map(json.loads, kernelgauge(tmp_path, "score", "out", "--json").stdout.splitlines())
     found = [(each["run"], each["case"], each[LENIENT]["correct"], each[STRICT]) for each in scores]
@@ -149,10 +164,10 @@ def test_scores_follow_kernelbenchs_definitions():
         return replace(base, speedup=speedup, lenient=verdict, lenient_speedup=speedup)
 
     rows = [row(1, 0, 4.0), row(2, 0, 1.0), row(3, 0, None), row(3, 1, 9.0), row(3, 2, None), row(4, 0, 0.25)]
-    scores = group_results(rows, {})[0].scores(STRICT)
+    scores = group_results(rows, [])[0].scores(STRICT)
     assert scores["fast_p"] == {"0": 0.75, "0.5": 0.5, "0.8": 0.5, "1": 0.25, "1.5": 0.25, "2": 0.25}
     assert scores["geometric_mean"] == pytest.approx(1.0)
-    assert scores["pass_at_k"] == pytest.approx({"1": (3 + 1 / 3) / 4, "2": 2 / 3, "3": 1.0})
+    assert scores["pass_at_k"] == pytest.approx({"1": 1 / 3, "2": 2 / 3, "3": 1.0})
 
 
 ENTRY = {"sample_id": 0, "compiled": True, "correctness": True, "metadata": {"hardware": "A"}, "runtime": 1.5}
@@ -165,6 +180,18 @@ def test_each_published_form_reads_the_same(tmp_path, content):
     write(tmp_path, {"eval_results.json": json.dumps(content), "generation_config.yaml": "level: 2\n"})
     (row,) = read_results(tmp_path)
     assert (row.key, row.status, row.time_us) == (("level2_7", "sample_0", "default"), Status.PASS, 1500)
+
+
+def test_published_results_have_speedups_only_with_baseline_times(tmp_path):
+    times = {"level1": {"1_Add.py": {"mean": 2.7}, "2_Wide_Softmax.py": None}}
+    write(tmp_path, PROBLEMS | {"level1.json": json.dumps({"1": ENTRY}), "times.json": json.dumps(times)})
+
+    def fast_p(*options):
+        done = kernelgauge(tmp_path, "score", "level1.json", "--json", *options)
+        return [json.loads(done.stdout)[LENIENT]["fast_p"][p] for p in ("0", "1.5", "2")]
+
+    assert fast_p() == [1, None, None]
+    assert fast_p("--problems", ".", "--baseline-times", "times.json") == [1 / 3, 1 / 3, 0]
 
 
 def test_published_results_of_an_unknown_level_are_refused(tmp_path):

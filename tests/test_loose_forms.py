@@ -53,7 +53,7 @@ def test_drafts_and_functions_are_solutions(tmp_path, device):
     assert {name: row["status"] for name, row in found.items()} == {
         "answer#1": "incorrect",
         "answer#2": "runtime_error",
-        "answer#3": "pass",
+        "answer": "pass",
         "functions": "incorrect",
         "functions:right": "torch_only",
         "functions:absent": "compile_error",

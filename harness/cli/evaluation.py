@@ -15,7 +15,7 @@ from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
 from harness.report.export import export
 from harness.report.score_table import render_scores
-from harness.report.scores import LENIENT, group_results
+from harness.report.scores import LENIENT, chosen_problems, group_results
 from harness.report.sweep import render_sweep
 from harness.report.table import render_results
 from harness.store.run_folder import REPORT, RunFolder
@@ -90,7 +90,7 @@ def _show(folder: RunFolder, display: Display, as_feedback: bool = False) -> Non
     if len(folder) == 0:
         return
     sweep = folder.record["command"].get("sweep")
-    groups = group_results(folder.results(), folder.record) if folder.record["command"].get("tree") else []
+    groups = group_results(folder.results(), chosen) if (chosen := chosen_problems(folder.record)) else []
     if as_feedback:
         print_feedback(folder.results())
     elif display.as_json:

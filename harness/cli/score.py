@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
-from harness.cli.options import json_option
+from harness.cli.options import json_option, read_tree, tree_options
 from harness.cli.output import emit, make_console, say, shorten
 from harness.core.errors import UsageError
+from harness.core.kernelbench import level_and_number
 
 
 @click.command()
@@ -19,28 +21,46 @@ from harness.core.errors import UsageError
     metavar="DIR",
     help="Write eval_results.json there.",
 )
+@tree_options
+@click.option(
+    "--baseline-times",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="KernelBench's times of the references, for results that have none.",
+)
 @json_option
-def score(runs: tuple[Path, ...], folder: Path | None, as_json: bool) -> None:
+def score(
+    runs: tuple[Path, ...], folder: Path | None, baseline_times: Path | None, as_json: bool, **options: Any
+) -> None:
     """Give KernelBench's scores, lenient and strict.
 
     A RUN is a run folder, a CSV, a .jsonl or an eval_results.json. Each level of each run is scored.
     """
+    from harness.discover.tree import name_of
     from harness.report.export import export
     from harness.report.score_table import render_scores
-    from harness.report.scores import LENIENT, group_results
+    from harness.report.scores import LENIENT, chosen_problems, group_results
     from harness.store.csv_file import require_results
+    from harness.store.eval_results import with_baseline_times
     from harness.store.run_folder import RESULT_FILES, stored_record
 
-    groups = []
+    groups, tree = [], read_tree(options)
     for run in runs:
-        record = (
-            stored_record(run if run.is_dir() else run.parent)
-            if run.is_dir() or run.name in RESULT_FILES
-            else {}
-        )
-        if not (found := group_results(require_results(run), record, str(run) if len(runs) > 1 else "")):
+        results, chosen = require_results(run), []
+        if tree:
+            chosen = list(map(name_of, tree.chosen.values()))
+            results = [each for each in results if level_and_number(each.problem) in tree.chosen]
+        elif run.is_dir() or run.name in RESULT_FILES:
+            chosen = chosen_problems(stored_record(run if run.is_dir() else run.parent))
+        if baseline_times:
+            results = with_baseline_times(results, baseline_times)
+        if not (found := group_results(results, chosen, str(run) if len(runs) > 1 else "")):
             hint = "Score a run that was made with --problems and --solutions."
             raise UsageError(f"{run} holds no samples of KernelBench's problems.", hint)
+        if not chosen:
+            say(f"warning: only the problems that have a result in {run} count. --problems counts them all.")
+        if any(each.lenient_time_us and not each.lenient_speedup for each in results):
+            say(f"warning: {run} lacks times of the references. Give them with --baseline-times.")
         groups += found
     if as_json:
         emit("".join(json.dumps(group.to_dict()) + "\n" for group in groups))

@@ -1,5 +1,6 @@
 """KernelBench's `eval_kernel_against_ref`, judged by kernelgauge. docs/kernelbench.md lists what differs."""
 
+import json
 import os
 import statistics
 from dataclasses import asdict, dataclass, field
@@ -29,13 +30,16 @@ class KernelExecResult:
     def model_dump(self) -> dict[str, Any]:
         return asdict(self)
 
+    def model_dump_json(self, indent: int | None = None) -> str:
+        return json.dumps(self.model_dump(), indent=indent)
+
 
 setattr(KernelExecResult, "dict", KernelExecResult.model_dump)  # noqa: B010 (in the class it would hide dict)
 
 
 def eval_kernel_against_ref(
     original_model_src: str,
-    custom_model_src: str,
+    custom_model_src: str | None,
     seed_num: int = 42,
     num_correct_trials: int = 1,
     num_perf_trials: int = 10,
@@ -66,7 +70,7 @@ def eval_kernel_against_ref(
         flags["device"] = f"cuda:{device}" if isinstance(device, int) else str(device)
     checked = check_settings(flags, "eval_kernel_against_ref()")
     result, samples = evaluate_sources(
-        original_model_src, custom_model_src, os.fspath(config) if config else None, checked
+        original_model_src, custom_model_src or "", os.fspath(config) if config else None, checked
     )
     if result.status is Status.PROBLEM_ERROR:
         raise UsageError(f"The reference failed: {result.message}", "Check original_model_src.")

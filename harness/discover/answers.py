@@ -11,8 +11,10 @@ from harness.core.result import Finding, Status
 
 SUFFIXES = (".md", ".txt", ".markdown")
 MAX_DRAFTS = 100
-_OPENING = re.compile(r"(?:[^`]*?(`{3,})|\s*(~{3,}))\s*([\w+#.-]*)[^`]*")
-_DEFINES_MODEL_NEW = re.compile(r"^\s*(?:(?:class|def)\s+ModelNew\b|ModelNew\s*=)", re.M)
+_OPENING = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+#.-]*)[^`]*")
+_OPENING_AFTER_PROSE = re.compile(r"[^`]+(`{3,})(\w*)\s*")
+_TAGS_AT_THE_END = re.compile(r"(\s*<[^<>]{1,40}>){0,5}\s*$")  # such as </answer> or <|im_end|>
+_DEFINES_MODEL_NEW = re.compile(r"^[^\S\n]*(?:(?:class|def)\s+ModelNew\b|ModelNew\s*=)", re.M)
 _FIRST_CODE = re.compile(r"import \w|from [\w.]+ import |class \w+[(:]")
 _BUILT_IN = {*dir(builtins), "__file__"}
 
@@ -45,18 +47,36 @@ class _Block:
         return self.closed and self.tree is not None and not _is_sketch(self.tree)
 
 
-def count_drafts(answer: str) -> int:
-    return min(len(_drafts(_blocks(answer))), MAX_DRAFTS)
+def is_raw(text: str) -> bool:
+    """Whether text that has no file name is an answer, and not plain code."""
+    return "```" in text and _Block(0, text.split("\n")).tree is None
+
+
+def other_drafts(answer: str) -> list[int]:
+    """The numbers of all drafts but the one that is judged by default."""
+    drafts = _drafts(_blocks(answer))
+    return [number for number, each in enumerate(drafts, 1) if each is not _default(drafts)]
+
+
+def skipped_draft(answer: str) -> str | None:
+    """Says so if the default draft is not the last, since the author meant the last."""
+    drafts = _drafts(_blocks(answer))
+    if not drafts or (chosen := _default(drafts)) is drafts[-1]:
+        return None
+    last = drafts[-1]
+    flaw = "is cut off" if not last.closed else "is only a sketch" if last.tree else "does not parse"
+    return (
+        f"the draft at line {chosen.start + 1} was judged, since the last, at line {last.start + 1}, {flaw}"
+    )
 
 
 def extract(answer: str, draft: int | None = None) -> str:
     """The source of one draft, counted from 1, or else of the last complete one. Raises Finding."""
     blocks = _blocks(answer)
-    drafts = _drafts(blocks)[-MAX_DRAFTS:]
+    drafts = _drafts(blocks)
     if not drafts or (draft or 0) > len(drafts):
         raise _no_draft(blocks)
-    complete = [each for each in drafts if each.is_complete]
-    chosen = drafts[draft - 1] if draft else (complete or drafts)[-1]
+    chosen = drafts[draft - 1] if draft else _default(drafts)
     if not chosen.closed:
         raise _unclosed(chosen)
     if chosen.tree is None and not any(line[:1].isspace() for line in chosen.code.split("\n")):
@@ -68,33 +88,55 @@ def extract(answer: str, draft: int | None = None) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _default(drafts: list[_Block]) -> _Block:
+    return next((each for each in reversed(drafts) if each.is_complete), drafts[-1])
+
+
 def _blocks(answer: str) -> list[_Block]:
     blocks: list[_Block] = []
     fence = None
     lines = answer.split("\n")
     for index, line in enumerate(lines):
-        if fence and line.rstrip().endswith(fence) and not line.lstrip().startswith("#"):
-            if last := line.rstrip().rstrip(fence[0]).rstrip():  # the fence may follow the code directly
-                blocks[-1].lines.append(last)
-            blocks[-1].closed, fence = True, None
-        elif (opening := _OPENING.fullmatch(line[:1000])) and (not fence or _reopens(line, fence, opening)):
-            fence = opening[1] or opening[2]
+        opening = _OPENING.fullmatch(line[:1000]) or (
+            not fence and _OPENING_AFTER_PROSE.fullmatch(line[-1000:])
+        )
+        if opening and (not fence or _reopens(line, fence)):
+            fence = opening[1]
             blocks.append(_Block(index + 1))
+        elif fence and (last := _before_closing(line, fence)) is not None:
+            blocks[-1].lines += [last] * bool(last)
+            blocks[-1].closed, fence = True, None
         elif fence:
             blocks[-1].lines.append(line)
-    if _drafts(blocks) or not _DEFINES_MODEL_NEW.search(answer):
-        return blocks
-    return [_unfenced(lines)]
+    drafts = _drafts(blocks)
+    end = drafts[-1].start + len(drafts[-1].lines) if drafts else 0
+    if any(map(_DEFINES_MODEL_NEW.match, lines[end:])):  # the final code has no fence
+        bare = _unfenced(lines, end)
+        if bare.is_complete or not drafts:
+            return [*(block for block in blocks if block.start + len(block.lines) <= bare.start), bare]
+    return blocks
 
 
-def _reopens(line: str, fence: str, opening: re.Match[str]) -> bool:
+def _reopens(line: str, fence: str) -> bool:
     """A fence with a language cannot close a block, so the one before it was left open."""
-    return bool(opening[3]) and line.lstrip().startswith(fence)
+    return bool(re.fullmatch(rf"{fence}+[\w+]+", line.strip())) and line.strip()[-1] != fence[0]
 
 
-def _unfenced(lines: list[str]) -> _Block:
+def _before_closing(line: str, fence: str) -> str | None:
+    """The code on a line that closes the block, or None if it does not."""
+    if line.lstrip().startswith(fence):
+        return ""
+    if fence not in line or line.lstrip().startswith("#"):
+        return None
+    code, _, rest = line.rpartition(fence)
+    return code.rstrip(fence[0]).rstrip() if _TAGS_AT_THE_END.fullmatch(rest) else None
+
+
+def _unfenced(lines: list[str], after: int) -> _Block:
     """From the first line of code to the prose after ModelNew."""
-    start = next((index for index, line in enumerate(lines) if _FIRST_CODE.match(line)), 0)
+    start = next(
+        (index for index, line in enumerate(lines) if index >= after and _FIRST_CODE.match(line)), after
+    )
     model = max(index for index, line in enumerate(lines) if _DEFINES_MODEL_NEW.match(line))
     start = min(start, model)
     ends = [index for index in range(model + 1, len(lines)) if lines[index][:1].strip()]
@@ -103,7 +145,7 @@ def _unfenced(lines: list[str]) -> _Block:
 
 
 def _drafts(blocks: list[_Block]) -> list[_Block]:
-    return [block for block in blocks if _DEFINES_MODEL_NEW.search(block.code)]
+    return [block for block in blocks if _DEFINES_MODEL_NEW.search(block.code)][-MAX_DRAFTS:]
 
 
 def _is_sketch(tree: ast.Module) -> bool:
@@ -113,7 +155,8 @@ def _is_sketch(tree: ast.Module) -> bool:
             methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
             if not (forward := methods.get("forward") or methods.get("__call__")):
                 return all(ast.unparse(base).endswith("Module") for base in node.bases)
-            return not any(isinstance(each, ast.Return) for each in ast.walk(forward))
+            returns = (each for each in ast.walk(forward) if isinstance(each, ast.Return))
+            return all(ast.unparse(each) == "return ..." for each in returns)
     return False
 
 
@@ -156,7 +199,7 @@ def _bound(statements: list[ast.stmt], local_too: bool) -> set[str]:
 
 
 def _no_draft(blocks: list[_Block]) -> Finding:
-    if blocks and not blocks[-1].closed:
+    if blocks and not blocks[-1].closed and blocks[-1].code.strip():
         return _unclosed(blocks[-1])
     what = "none of the answer's code blocks defines ModelNew" if blocks else "the answer holds no code"
     return _unusable("no_code", f"{what}; give the whole file, with class ModelNew, in one ```python block")

@@ -20,6 +20,7 @@ from harness.discover.tree import numbered_file
 _ANSWER_KEYS = ("answer", "response", "completion", "code")
 _FORM = 'Write one object a line: {"problem": "level1_19", "answer": "..."}.'
 _SAMPLE_FILE = re.compile(kernelbench.SAMPLE_FILE.pattern + r"(?:_kernel|_response|_answer)?", re.I)
+_WITHOUT_LEVEL = re.compile(r"problem_(\d{1,9})_kernel|(\d{1,9}_.*)")
 
 # Takes a problem's name and where it stands. None is for one that was not selected.
 FindProblem = Callable[[str, str], Problem | None]
@@ -88,8 +89,10 @@ def _named(path: Path, suffixes: tuple[str, ...]) -> _Sample | None:
         return None
     if found := _SAMPLE_FILE.fullmatch(path.stem):
         return _Sample(kernelbench.problem_name(int(found[1]), int(found[2])), int(found[3]), path, str(path))
-    place = numbered_file(path)
-    return place and _Sample(kernelbench.problem_name(*place), 0, path, str(path))
+    if place := numbered_file(path):
+        return _Sample(kernelbench.problem_name(*place), 0, path, str(path))
+    found = _WITHOUT_LEVEL.fullmatch(path.stem) if path.suffix == ".py" else None
+    return _Sample(found[1] or found[2], 0, path, str(path)) if found else None
 
 
 def _in_file(path: Path) -> Iterator[_Sample]:

@@ -25,6 +25,7 @@ class Solution:
     source_hash: str
     mentions_triton: bool
     may_tune: bool  # its first call may try many kernels, and so say nothing about the later ones
+    warning: str | None
 
 
 def read_solution(
@@ -39,9 +40,9 @@ def read_solution(
         source += f"\nModelNew = {function}\n"
     texts = _with_helpers(path, source)
     code = re.sub(r"(?m)(^|\s)(# |// ).*", "", "\n".join(texts))
-    return Solution(
-        texts[0], digest(*texts), any("triton" in text for text in texts), bool(_TUNING.search(code))
-    )
+    warning = answers.skipped_draft(answer) if answer and not draft else None
+    mentions_triton = any("triton" in text for text in texts)
+    return Solution(texts[0], digest(*texts), mentions_triton, bool(_TUNING.search(code)), warning)
 
 
 def read_answer(path: Path, offset: int | None) -> str | None:

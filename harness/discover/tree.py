@@ -46,6 +46,18 @@ class Tree:
             )
         return chosen
 
+    def place_of(self, name: str, where: str) -> tuple[int, int] | None:
+        """For 19 or 19_ReLU, which name no level."""
+        if not (found := re.fullmatch(r"(\d{1,9})(_.*)?", name)):
+            return None
+        titled = [place for place, path in self.files.items() if path.stem.lower() == name.lower()]
+        levels = {level for level, _ in self.chosen}
+        if len(titled) == 1:
+            return titled[0]
+        if len(levels) != 1:
+            raise UsageError(f"{where} does not say which level its problem is of.", "Give one with --level.")
+        return levels.pop(), int(found[1])
+
     def selects(self, place: tuple[int, int]) -> bool:
         """Naming one level's folder chooses that level."""
         one_level = _LEVEL.fullmatch(os.path.basename(os.path.abspath(self.path)))

@@ -1,8 +1,6 @@
 """Finds the problems and solutions of a workspace, or of loose files."""
 
 import os
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,15 +12,13 @@ from harness.core import kernelbench
 from harness.core.errors import UsageError, suggest
 from harness.core.records import Candidate, Problem
 from harness.core.settings import Settings
-from harness.core.text import printable, read_source
+from harness.core.text import printable
 from harness.discover import answers
 from harness.discover.batches import read_batches
-from harness.discover.helpers import read_answer
+from harness.discover.files import mentions_model_new, named, python_files, solution_files, with_other_drafts
 from harness.discover.problem_file import read_problem
 from harness.discover.tree import Tree, name_of
 from harness.system.paths import PACKAGE, bundled_root
-
-_NO_ANSWER = re.compile(r"^(readme|notes?|todo|licen[cs]e|changelog|requirements|cmakelists)\b|prompt$", re.I)
 
 
 class Workspace:
@@ -67,15 +63,15 @@ class Workspace:
         return self._problems[reference]
 
     def solutions(self, problem: Problem) -> list[Candidate]:
-        files = _solution_files(self.root / "solutions" / problem.name)
-        near = [] if self.tree else _python_files(problem.reference.parent)
+        files = solution_files(self.root / "solutions" / problem.name)
+        near = [] if self.tree else python_files(problem.reference.parent)
         beside = [path for path in near if path != problem.reference]
-        return _named(problem, files + [path for path in beside if _mentions_model_new(path)])
+        return named(problem, files + [path for path in beside if mentions_model_new(path)])
 
     def baselines(self, problem: Problem, general_too: bool = False) -> list[Candidate]:
         """The general ones fit any problem. One of its own with the same name takes their place."""
         folders = [bundled_root()] * general_too + [problem.reference.parent]
-        files = {path.stem: path for folder in folders for path in _python_files(folder / "baselines")}
+        files = {path.stem: path for folder in folders for path in python_files(folder / "baselines")}
         return [Candidate(problem, f"baseline:{stem}", path, "baseline") for stem, path in files.items()]
 
     def orphans(self) -> list[Path]:
@@ -84,7 +80,7 @@ class Workspace:
             return []
         names = set(self.problem_names())
         folders = sorted(self.root.glob("solutions/*/"))
-        return [folder for folder in folders if folder.name not in names and _python_files(folder)]
+        return [folder for folder in folders if folder.name not in names and python_files(folder)]
 
     def select(self, targets: Sequence[str]) -> list[Candidate]:
         """Everything, or what the targets name: problems, problem/solution, files or folders."""
@@ -102,10 +98,10 @@ class Workspace:
         names = {name.lower(): name for name in self.problem_names()}
 
         def find(name: str, where: str) -> Problem | None:
-            place = kernelbench.level_and_number(name)
+            place = kernelbench.level_and_number(name) or (self.tree and self.tree.place_of(name, where))
             if self.tree and place and not self.tree.selects(place):
                 return None
-            if self.tree and place in self.tree.chosen:
+            if self.tree and place and place in self.tree.chosen:
                 return self.problem_at(self.tree.chosen[place])
             if name.lower() in names:
                 return self.problem(names[name.lower()])
@@ -135,11 +131,11 @@ class Workspace:
                 continue
             if not path.exists():
                 raise UsageError(f"{path} does not exist.", "Check the path.")
-            inside = (file for file in _solution_files(path) if not file.samefile(problem.reference))
+            inside = (file for file in solution_files(path) if not file.samefile(problem.reference))
             files += list(inside) if path.is_dir() else [path]
         if not files and not functions:
             raise UsageError("There are no solutions to evaluate.", "Name .py files, or a folder of them.")
-        return self._completed(_named(problem, files) + functions)
+        return self._completed(named(problem, files) + functions)
 
     def _resolve(self, target: str) -> list[Candidate]:
         names = {name.lower(): name for name in self.problem_names()} | {n: n for n in self.problem_names()}
@@ -169,7 +165,7 @@ class Workspace:
         if path in (problem.reference, problem.reference.parent):
             return self.solutions(problem)
         registered = {each.path: each for each in self.solutions(problem)}
-        files = _solution_files(path) if path.is_dir() else [path]
+        files = solution_files(path) if path.is_dir() else [path]
         return [
             registered.get(file) or Candidate(problem, os.path.relpath(file.with_suffix("")), file)
             for file in files
@@ -178,7 +174,7 @@ class Workspace:
     def _completed(self, candidates: list[Candidate]) -> list[Candidate]:
         """With the drafts and the baselines that the settings ask for."""
         if self.settings.all_drafts:
-            candidates = [draft for each in candidates for draft in _drafts(each)]
+            candidates = [draft for each in candidates for draft in with_other_drafts(each)]
         if not self.settings.baselines:
             return candidates
         problems = {each.problem.name: each.problem for each in candidates}
@@ -216,51 +212,3 @@ def load_config(root: Path | None, choice: str | Path | None) -> dict[str, Any]:
             return read_config(folder / f"{name}.yaml")
     known = {path.stem for folder in folders for path in folder.glob("*.yaml")}
     raise UsageError(f"--config {choice}: no such file or config.", suggest(name, known))
-
-
-def _drafts(candidate: Candidate) -> list[Candidate]:
-    try:
-        count = answers.count_drafts(read_answer(candidate.path, candidate.offset) or "")
-    except UsageError:
-        count = 0  # its one row says why
-    drafts = [replace(candidate, name=f"{candidate.name}#{n}", draft=n) for n in range(1, count + 1)]
-    return drafts or [candidate]
-
-
-def _solution_files(folder: Path) -> list[Path]:
-    """Code, and raw answers. Notes and prompts that lie among them are left out."""
-    texts = (path for path in _files(folder, answers.SUFFIXES) if not _NO_ANSWER.search(path.stem))
-    return _python_files(folder) + list(texts)
-
-
-def _python_files(folder: Path) -> list[Path]:
-    return _files(folder, (".py",))
-
-
-def _files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Names that start with _ or . are helpers and editors' files."""
-    try:
-        files = folder.iterdir() if folder.is_dir() else ()
-        return sorted(
-            f for f in files if f.suffix.lower() in suffixes and f.name[0] not in "_." and f.is_file()
-        )
-    except OSError as error:
-        raise UsageError(f"{folder}: {error.strerror}.", "Check the folder's permissions.") from None
-
-
-def _mentions_model_new(path: Path) -> bool:
-    try:
-        return "ModelNew" in read_source(path)
-    except UsageError:
-        return True  # so that it gets a row that says why it cannot be read
-
-
-def _named(problem: Problem, files: Sequence[Path]) -> list[Candidate]:
-    """Each file goes by its stem, or by a longer path where stems repeat."""
-    paths = list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
-    stems = Counter(path.stem for path in paths)
-    common = os.path.commonpath(paths) if paths else ""
-    return [
-        Candidate(problem, path.stem if stems[path.stem] == 1 else str(path.relative_to(common)), path)
-        for path in paths
-    ]

@@ -28,6 +28,7 @@ class Job:
     source_hash: str | None = None
     mentions_triton: bool = False
     may_tune: bool = False
+    warning: str | None = None
     triton_folder: Path | None = None
     uses_triton: bool | None = None
     device: str = "cpu"
@@ -122,6 +123,7 @@ def read_job(candidate: Candidate) -> Job:
     else:
         job.source, job.source_hash = solution.source, solution.source_hash
         job.mentions_triton, job.may_tune = solution.mentions_triton, solution.may_tune
+        job.warning = solution.warning
     return job
 
 

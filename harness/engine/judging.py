@@ -1,6 +1,7 @@
 """The judging stage: brings a judge and a worker together, and holds both to their deadlines."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -165,7 +166,8 @@ class Judge:
         except ChannelClosed:
             what = "closed its connection"
             with contextlib.suppress(TimeoutError):
-                what = describe_exit(child.wait(5))
+                what = describe_exit(code := child.wait(5))
+                what += "; the machine's memory is probably too small" * (code == -signal.SIGKILL)
         job.log.append(child.output())
         if turn == "reference":
             message_text = f"{problem.reference}: the process that runs it {what}"

@@ -21,7 +21,8 @@ def lenient_fields(
     if in_doubt and settings.protocol != kernelbench.PROTOCOL:
         row = judge_again(kernelbench.lenient(settings))
         status = Status(row["status"])
-    if status.may_be_timed:
+    # KernelBench has given its verdict before it times.
+    if status.may_be_timed or (status.failed and row.get("phase") == "timing"):
         timed = {"lenient_time_us": row.get("time_us"), "lenient_speedup": row.get("speedup")}
         return {"lenient": kernelbench.CORRECT, **timed}
     if not status.failed:

@@ -145,7 +145,8 @@ class Pipeline:
         for case, fields in self._judges[job.device].judge(job, self._workers.pop(id(job), None)):
             log = self._write_log(job) or log
             samples = fields.pop("samples", None)
-            result = self._result(job, case, fields | {"log": log})
+            warning = "; ".join(filter(None, (job.warning, fields.get("warning")))) or None
+            result = self._result(job, case, fields | {"log": log, "warning": warning})
             if samples:
                 self._store.append_samples(result.key, samples)
             self._store.append(result)

@@ -130,18 +130,36 @@ class Pair:
 def pair_up(a: Iterable[Result], b: Iterable[Result], limits: Limits) -> list[Pair]:
     """Rows are matched by key, and listed by problem, case and solution."""
     a, b = list(a), list(b)
-    before, after = ({result.key: result for result in _titled(*sides)} for sides in ((a, b), (b, a)))
+    before, after = ({result.key: result for result in _aligned(*sides)} for sides in ((a, b), (b, a)))
     keys = sorted(before.keys() | after.keys(), key=lambda key: (key[0], key[2], key[1]))
     return [Pair(key, before.get(key), after.get(key), limits) for key in keys]
 
 
-def _titled(results: list[Result], others: list[Result]) -> list[Result]:
-    """KernelBench's results know a problem by its number, and take its full name from the other side."""
-    names = {}
+def _aligned(results: list[Result], others: list[Result]) -> list[Result]:
+    """KernelBench's results know a problem by its number alone, and have only lenient verdicts."""
+    names, cases = {}, {each.case for each in others}
     for name in {each.problem for each in others}:
         if place := kernelbench.level_and_number(name):
             names[kernelbench.problem_name(*place)] = name
-    return [replace(each, problem=names[each.problem]) if each.problem in names else each for each in results]
+    case = cases.pop() if len(cases) == 1 else None
+    results = [
+        replace(each, problem=names[each.problem], case=case or each.case)
+        if names.get(each.problem, each.problem) != each.problem
+        else each
+        for each in results
+    ]
+    lenient = others and all(each.protocol == kernelbench.PROTOCOL for each in others)
+    return list(map(_as_lenient, results)) if lenient else results
+
+
+def _as_lenient(result: Result) -> Result:
+    if result.protocol == kernelbench.PROTOCOL or not result.lenient:
+        return result
+    if result.lenient != kernelbench.CORRECT:
+        status = Status.INCORRECT if result.status.may_be_timed else result.status
+        return replace(result, status=status, time_us=None, speedup=None, verdict=None)
+    timed = replace(result, status=Status.PASS, reason=None, problem_flaw=None)
+    return replace(timed, time_us=result.lenient_time_us, speedup=result.lenient_speedup)
 
 
 def mean_time_ratio(pairs: Iterable[Pair]) -> GeometricMean:

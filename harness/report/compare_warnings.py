@@ -9,6 +9,7 @@ from harness.report.compare import Pair
 _DEVICES = "A ran on {} and B on {}, so times differ with the hardware."
 _VERSIONS = "A ran with {} and B with {}, so a change may come from the software."
 _METHODS = "A was timed by {} and B by {}, so the times do not measure the same thing."
+_RULES = "A was judged by the {} protocol and B by {}. Lenient verdicts are compared where both have them."
 
 
 def warnings(pairs: list[Pair], quote: Callable[[str], str] = one_line) -> list[str]:
@@ -22,6 +23,8 @@ def warnings(pairs: list[Pair], quote: Callable[[str], str] = one_line) -> list[
 
 def _differences(a: Result, b: Result) -> Iterator[tuple[str, str, str]]:
     """A field that one side lacks is unknown, not different."""
+    if _differ(a.protocol, b.protocol):
+        yield _RULES, str(a.protocol), str(b.protocol)
     if (a.device == "cpu") != (b.device == "cpu"):
         yield _DEVICES, device_label(a), device_label(b)
         return  # versions and method differ too, for that reason alone

@@ -1,6 +1,7 @@
 """Writes a group's lenient results as the files that KernelBench's analysis script reads."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,16 @@ def export(group: Group, parent: Path) -> Path:
         str(number): [_entry(index, sample) for index, sample in sorted(samples.items())]
         for number, samples in sorted(group.samples.items())
     }
-    # A problem that is missing here would drop out of that script's denominator.
+    # A problem that is missing here would drop out of that script's denominator, and null would crash it.
     baseline = {
-        f"{stem}.py": {"mean": _reference_ms(group.samples.get(number, {}))}
+        f"{stem}.py": {"mean": _reference_ms(group.samples.get(number, {})) or math.nan}
         for number, stem in sorted(group.problems.items())
     }
     averages = {f"avg_pass@{k}": group.pass_at(k, LENIENT) for k in group.ks()}
     files = {
         "eval_results.json": results,
         "baseline.json": {f"level{group.level}": baseline},
-        "pass_at_k_results.json": {"metadata": {"total_problems": len(results)}, "averages": averages},
+        "pass_at_k_results.json": {"metadata": {"total_problems": len(baseline)}, "averages": averages},
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -88,7 +88,7 @@ def _speed_advice(result: Result) -> str:
     if not result.time_us:
         return (
             "It has no time yet, so have it timed."
-            if not result.warning
+            if result.reason != "false_time"
             else "Remove the cause of the warning."
         )
     if result.own_share is not None and result.own_share < _MOSTLY_PYTORCH:

@@ -34,7 +34,7 @@ def render_scores(groups: Iterable[Group], console: Console) -> None:
 def _cells(scores: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "correct", f"{scores['correct']:.1%}"
     for p, share in scores["fast_p"].items():
-        yield f"fast_{p}", f"{share:.1%}"
+        yield f"fast_{p}", "-" if share is None else f"{share:.1%}"
     yield "geometric mean", f"{figure(mean)}x" if (mean := scores["geometric_mean"]) else "-"
     for k, share in scores["pass_at_k"].items():
         yield f"pass@{k}", f"{share:.1%}"

@@ -1,7 +1,6 @@
 """KernelBench's scores, under its lenient rules and under ours. docs/kernelbench.md has the definitions."""
 
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -60,26 +59,30 @@ class Group:
         for speedup in speedups:
             mean.add(speedup)
         total = len(self.problems)
+        fast_p: dict[str, float | None] = {
+            f"{p:g}": sum((each or 0) > p for each in speedups) / total for p in THRESHOLDS
+        }
+        if right and not mean.count:  # unknown, which is not the same as slow
+            fast_p = dict.fromkeys(fast_p) | {"0": len(right) / total}
         return {
             "correct": len(right) / total,
-            "fast_p": {f"{p:g}": sum((each or 0) > p for each in speedups) / total for p in THRESHOLDS},
+            "fast_p": fast_p,
             "geometric_mean": mean.value,
             "pass_at_k": {str(k): self.pass_at(k, rules) for k in self.ks()},
         }
 
+    @property
+    def samples_a_problem(self) -> int:
+        return 1 + max(map(max, self.samples.values()))
+
     def ks(self) -> list[int]:
-        most = max(map(len, self.samples.values()))
-        return sorted({most, *(k for k in _KS if k < most)})
+        return sorted({self.samples_a_problem, *(k for k in _KS if k < self.samples_a_problem)})
 
     def pass_at(self, k: int, rules: str) -> float:
-        """The chance that one of k samples is right, averaged over the problems that have so many."""
-        return statistics.fmean(
-            1
-            - math.comb(sum(not each.is_right(rules) for each in samples.values()), k)
-            / math.comb(len(samples), k)
-            for samples in self.samples.values()
-            if len(samples) >= k
-        )
+        """The chance that one of a problem's k samples is right. A missing sample is a wrong one."""
+        n = self.samples_a_problem
+        rights = (sum(each.is_right(rules) for each in samples.values()) for samples in self.samples.values())
+        return sum(1 - math.comb(n - c, k) / math.comb(n, k) for c in rights) / len(self.problems)
 
     def differences(self) -> Iterator[tuple[str, Sample]]:
         for number, samples in sorted(self.samples.items()) if STRICT in self.rules else ():
@@ -101,8 +104,8 @@ class Group:
         }
 
 
-def group_results(results: Iterable[Result], record: Mapping[str, Any], run: str = "") -> list[Group]:
-    """Rows that are no sample of a KernelBench problem are left out. `record` is run.json, or empty."""
+def group_results(results: Iterable[Result], chosen: Iterable[str], run: str = "") -> list[Group]:
+    """Rows that are no sample of a KernelBench problem are left out. `chosen` names the problems."""
     groups: dict[tuple[str, int, str], Group] = {}
     for result in results:
         place, sample = (
@@ -116,11 +119,11 @@ def group_results(results: Iterable[Result], record: Mapping[str, Any], run: str
             group.samples.setdefault(place[1], {})[sample[1]] = _sample(result)
             if result.protocol == kernelbench.PROTOCOL:
                 group.rules = (LENIENT,)
-    for name in _chosen_problems(record):  # as in KernelBench, a problem with no sample counts as failed
+    for name in chosen:  # as in KernelBench, a problem with no sample counts as failed
         place = kernelbench.level_and_number(name)
         for group in groups.values():
             if place and place[0] == group.level:
-                group.problems.setdefault(place[1], name.partition("_")[2])
+                group.problems[place[1]] = name.partition("_")[2]
     for group in groups.values():
         if group.rules != (LENIENT,) and not any(
             s.verdict for each in group.samples.values() for s in each.values()
@@ -129,7 +132,8 @@ def group_results(results: Iterable[Result], record: Mapping[str, Any], run: str
     return [groups[key] for key in sorted(groups)]
 
 
-def _chosen_problems(record: Mapping[str, Any]) -> list[str]:
+def chosen_problems(record: Mapping[str, Any]) -> list[str]:
+    """From a run.json."""
     match record:
         case {"command": {"tree": {"chosen": list(names)}}}:
             return [name for name in names if isinstance(name, str)]

@@ -160,7 +160,8 @@ class _Tally:
         if result.ceiling_share:
             self.notes[_CEILING] = None
         if result.warning and len(self.notes) < MAX_FAILURES:
-            whose = f" {_name(result)} [{result.case}]:" if result.speedup is None else ""
+            of_the_gpu = result.warning.startswith(("the GPU", "another process"))  # said once for all rows
+            whose = "" if of_the_gpu else f" {_name(result)}:"
             self.notes[one_line(f"warning:{whose} {result.warning}.", 400)] = None
         if result.problem_flaw and len(self.notes) < MAX_FAILURES:
             flaw = (

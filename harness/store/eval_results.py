@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,27 @@ def read_eval_results(path: Path, text: str) -> list[Result]:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}.", _HINT) from None
     return [_result(level, number, entry, path) for level, number, entry in _entries(loaded, path)]
+
+
+def with_baseline_times(results: list[Result], path: Path) -> list[Result]:
+    """Fills in lenient speedups from a file such as KernelBench's baseline_time_torch.json."""
+    try:
+        times = {
+            kernelbench.level_and_number(f"{level}_{name}"): _microseconds(stats and stats["mean"])
+            for level, problems in json.loads(read_text(path)).items()
+            for name, stats in problems.items()
+        }
+    except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        hint = "Give a file from KernelBench's results/timing/."
+        raise UsageError(f"{path} does not list mean times by level and problem.", hint) from None
+
+    def filled(result: Result) -> Result:
+        reference_us = times.get(kernelbench.level_and_number(result.problem))
+        if result.lenient_speedup or not (reference_us and result.lenient_time_us):
+            return result
+        return replace(result, lenient_speedup=reference_us / result.lenient_time_us)
+
+    return list(map(filled, results))
 
 
 def _entries(loaded: Any, path: Path) -> Iterator[tuple[int, int, Any]]:
