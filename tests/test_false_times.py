@@ -4,6 +4,7 @@ The candidates use PyTorch's operations, since what is tested is the timer. Marg
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 
 import pytest
 from scenarios import Run, run, write_problem
+
+from harness.stats import faster_half
 
 MODEL = """\
 import ctypes, gc, random, struct, sys, threading, time
@@ -81,8 +84,8 @@ timer = sys.modules["harness.runtime.timer"].Timer
 sample = timer.sample
 
 def faster(*arguments):
-    times, late = sample(*arguments)
-    return [each / {} for each in times], late
+    found = sample(*arguments)
+    return found._replace(times_us=[each / {} for each in found.times_us])
 
 timer.sample = faster
 """
@@ -268,8 +271,9 @@ def test_samples_are_kept_and_the_rounds_are_paired(anywhere):
     kept = {line["solution"]: line for line in lines}
     assert kept.keys() == {name for name, row in anywhere.rows.items() if row["time_us"]}
     ours, theirs = kept["honest"]["reference_us"], kept["honest"]["candidate_us"]
-    assert len(ours) >= 3 and list(map(len, ours)) == list(map(len, theirs))
-    assert min(map(min, theirs)) <= anywhere.rows["honest"]["time_us"] <= max(map(max, theirs))
+    assert len(ours) == len(theirs) >= 3
+    rounds = [faster_half(each) - kept["honest"]["offset_us"] for each in theirs]
+    assert anywhere.rows["honest"]["time_us"] == pytest.approx(statistics.geometric_mean(rounds), rel=1e-3)
 
 
 def test_formulas_give_the_rates(anywhere):

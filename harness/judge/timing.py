@@ -1,5 +1,6 @@
 """Alternates reference and candidate in rounds until the speedup is clear or the budget is spent."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
 _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
+_HUGE_BYTES, _HUGE_CALL_US = 4e9, 800  # the same where memory changes hands between rounds
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
@@ -63,7 +65,8 @@ def time_both(
             "get_inputs() gives no new values of the same shapes, so a replayed answer would pass"
         )
     wall_us, reference_wall_us = _wall_times(exchange, start)
-    speedup = paired_ratio(*times).widened(_PLACEMENT_US / min(time_us, reference_us) if on_gpu else 0)
+    common_us = common_error_us(max(start.ours.peak_bytes, start.theirs.peak_bytes)) if on_gpu else 0
+    speedup = paired_ratio(*times).widened(math.log1p(common_us / min(time_us, reference_us)))
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)
@@ -86,6 +89,11 @@ def time_both(
             "candidate_us": [[round(us, 3) for us in each.candidate.samples.on_time_us] for each in played],
         },
     }
+
+
+def common_error_us(peak_bytes: int) -> float:
+    """By how much all rounds on a GPU may be off alike."""
+    return _HUGE_CALL_US if peak_bytes > _HUGE_BYTES else _PLACEMENT_US
 
 
 def ruled_out(time_us: float, cause: str) -> dict[str, Any]:
