@@ -4,6 +4,9 @@ The one-time runtime build is timed apart. Each side then judges the whole works
 with the machine to itself. The work folder keeps our run as fast/ and its cache as fast-cache/, for
 build_paths.py. A side that the time limit stops is rated on what it finished, and marked incomplete:
 its files in flight count for nothing, so that rate is too low.
+
+With --problems CHECKOUT, WORKSPACE is a KernelBench run's folder. Under --config kernelbench, both sides
+should then give each file the same verdict; those that they do not are listed.
 """
 
 import json
@@ -20,7 +23,9 @@ import _kernelbench
 from _common import Row, begin, build_runtime, evaluate, make_parser, ratio, read_rows, report, unused
 
 from harness.core.records import Candidate
+from harness.core.result import Status
 from harness.discover.backend import guess_file_backend
+from harness.discover.tree import Tree
 from harness.discover.workspace import Workspace
 
 _MEMORY_SHARE = 0.85
@@ -69,6 +74,13 @@ def compare(summary: dict[str, Any], ours: dict[str, Row], theirs: dict[str, Row
     return {
         "ratio": ratio(summary["ours"]["files_a_minute"], summary["kernelbench"]["files_a_minute"]),
         "ours/kernelbench": dict(pairs.most_common()),
+        "disagreements": [
+            name
+            for name in ours
+            if name in theirs
+            and theirs[name]["verdict"] != "out_of_memory"
+            and Status(ours[name]["verdict"]).may_be_timed != (theirs[name]["verdict"] == "correct")
+        ],
     }
 
 
@@ -76,6 +88,7 @@ def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("workspace", type=Path)
     parser.add_argument("--kernelbench", type=Path, help="the folder that holds kernelbench/, or its clone")
+    parser.add_argument("--problems", type=Path, help="a KernelBench checkout")
     parser.add_argument("--only", choices=("ours", "kernelbench"), help="run one side")
     parser.add_argument("--earlier", type=Path, help="the --out of a run that has the other side")
     parser.add_argument("--config", help="for run.py")
@@ -86,7 +99,12 @@ def main() -> int:
         parser.error("--only kernelbench needs --kernelbench")
     work, deadline = begin(args)
     root = args.workspace.resolve()
-    candidates = Workspace(root, {}, {}).select([])
+    where: list[str | Path] = ["--root", root]
+    if args.problems:
+        where = ["--problems", args.problems.resolve(), "--solutions", root]
+        candidates = Workspace(None, {}, {}, tree=Tree(str(args.problems))).batches([root])
+    else:
+        candidates = Workspace(root, {}, {}).select([])
     earlier = json.loads(args.earlier.read_text()) if args.earlier else {}
     details = earlier.get("details", {})
     summary = {key: earlier[key] for key in ("runtime_build_s", "ours", "kernelbench") if key in earlier}
@@ -94,7 +112,7 @@ def main() -> int:
     if args.only != "kernelbench":
         summary["runtime_build_s"] = build_runtime(work / "fast-cache", deadline)
         config = Path(args.config).resolve() if args.config and Path(args.config).is_file() else args.config
-        arguments = ["run", "--root", root, *(["--config", config] if config else [])]
+        arguments = ["run", *where, *(["--config", config] if config else [])]
         ended = evaluate(arguments, work / "fast", work / "fast-cache", deadline)
         kept = ("reason", "message", "build_path", "build_s", "judge_s")
         details["ours"] = {
