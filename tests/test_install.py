@@ -26,7 +26,7 @@ def call(*command: str | Path, cwd: Path, **env: str) -> str:
 
 
 def copy_project(to: Path) -> None:
-    for name in ("harness", "problems", "solutions", "configs"):
+    for name in ("harness", "problems", "solutions", "configs", "baselines"):
         shutil.copytree(CHECKOUT / name, to / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, to)
@@ -61,6 +61,7 @@ def test_the_installed_command_runs_a_bundled_solution(
     where = "from harness.system.paths import bundled_root; print(bundled_root())"
     bundled = call(sys.executable, "-P", "-c", where, cwd=elsewhere, PYTHONPATH=path)
     assert Path(bundled.strip()) == site.resolve() / "harness" / "bundled"
+    assert (Path(bundled.strip()) / "baselines" / "compile.py").is_file()
 
     arguments = ("row_sum/triton_row", "--device", "cpu", "--json")
     printed = call(site / "bin" / "kernelgauge", *arguments, cwd=elsewhere, PYTHONPATH=path)
