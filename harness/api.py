@@ -139,8 +139,8 @@ def _anchored(request: Request, workspace: Workspace) -> Request:
         return os.path.abspath(target) if os.path.exists(target) and not is_name else target
 
     if request.reference is None:
-        solutions = tuple(dict.fromkeys(map(os.path.abspath, request.solutions)))
-        return replace(request, targets=tuple(map(anchor, request.targets)), solutions=solutions)
+        targets = tuple(map(anchor, request.targets))
+        return replace(request, targets=targets, solutions=_absolute(request.solutions))
     if request.is_script:
         return replace(request, reference=os.path.abspath(request.reference))
     if request.reference in names and not os.path.isfile(request.reference):
@@ -153,6 +153,10 @@ def _anchored(request: Request, workspace: Workspace) -> Request:
         hint = "Check the path." if Path(request.reference).suffix else suggest(request.reference, names)
         raise UsageError(f"The reference '{request.reference}' is neither a problem nor a path.", hint)
     return replace(request, reference=str(reference), targets=tuple(map(os.path.abspath, request.targets)))
+
+
+def _absolute(paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(os.path.abspath, paths)))
 
 
 def _select(request: Request, workspace: Workspace) -> list[Candidate]:
@@ -267,9 +271,8 @@ def _reopen(request: Request) -> Run:
 
 def _refuse_other_samples(request: Request, recorded: Request, before: Workspace, folder: RunFolder) -> None:
     """Files that have been added to the same folders since are picked up."""
-    solutions = tuple(dict.fromkeys(map(os.path.abspath, request.solutions)))
     other_tree = request.tree and not (before.tree and request.tree.chosen == before.tree.chosen)
-    if other_tree or solutions not in ((), recorded.solutions):
+    if other_tree or _absolute(request.solutions) not in ((), recorded.solutions):
         hint = "Leave out --problems and --solutions to resume it as it was."
         raise UsageError(f"{folder.path} was run on other problems or solutions.", hint)
 

@@ -98,6 +98,16 @@ def triton_candidate(in_kernel: str = "", in_forward: str = "", block: int = 512
     )
 
 
+def torch_candidate(expression: str) -> str:
+    head = "import torch\n\nclass ModelNew(torch.nn.Module):\n"
+    return f"{head}    def forward(self, x):\n        return {expression}\n"
+
+
+def kernelgauge(folder: Path, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, CHECKOUT / "run.py", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
 FIVE = {
     "a_syntax": triton_candidate(in_forward="oops = = 1"),
     "b_wrong": triton_candidate(block=256),

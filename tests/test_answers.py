@@ -5,18 +5,14 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scenarios import torch_candidate as model
 from scenarios import write_problem
 
 from harness.core.errors import UsageError
 from harness.core.result import Finding
-from harness.discover.answers import extract, other_drafts, skipped_draft
+from harness.discover.answers import Answer
 from harness.discover.helpers import read_solution
 from harness.discover.workspace import Workspace
-
-
-def model(value):
-    head = "import torch\n\nclass ModelNew(torch.nn.Module):\n"
-    return f"{head}    def forward(self, x):\n        return {value}\n"
 
 
 def fenced(code, opening="```python", closing="```"):
@@ -60,7 +56,7 @@ ANSWERS = {
 
 @pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
 def test_the_last_complete_draft_is_taken_and_keeps_its_line_numbers(answer):
-    source = extract(answer)
+    source = Answer(answer).extract()
     assert returns(source) == 2
     pairs = zip(source.split("\n"), answer.replace("\xa0", " ").split("\n"), strict=False)
     assert all(ours in theirs for ours, theirs in pairs)
@@ -80,18 +76,18 @@ def test_the_last_complete_draft_is_taken_and_keeps_its_line_numbers(answer):
 )
 def test_an_unusable_answer_says_why(answer, reason, line):
     with pytest.raises(Finding) as caught:
-        extract(answer)
+        Answer(answer).extract()
     assert (caught.value.reason, caught.value.details["line"]) == (reason, line)
 
 
 def test_each_draft_can_be_had():
     answer = ANSWERS["last of two"]
-    assert [returns(extract(answer, n)) for n in other_drafts(answer)] == [1]
+    assert [returns(Answer(answer).extract(n)) for n in Answer(answer).other_drafts()] == [1]
 
 
 def test_passing_over_the_last_draft_is_told():
-    assert skipped_draft(ANSWERS["last of two"]) is None
-    assert skipped_draft(ANSWERS["before one that is cut off"]).endswith("at line 9, is cut off")
+    assert Answer(ANSWERS["last of two"]).skipped_draft() is None
+    assert Answer(ANSWERS["before one that is cut off"]).skipped_draft().endswith("at line 9, is cut off")
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -100,7 +96,7 @@ def test_passing_over_the_last_draft_is_told():
 )
 def test_any_text_gives_code_or_a_finding(lines):
     try:
-        assert "ModelNew" in extract("\n".join(lines))
+        assert "ModelNew" in Answer("\n".join(lines)).extract()
     except Finding as finding:
         assert finding.reason in ("no_code", "unclosed_fence", "lost_indentation")
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, stored_rows, triton_candidate
+from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, kernelgauge, stored_rows, triton_candidate
+from scenarios import torch_candidate as model
 
 from harness.config import read_config
 from harness.core import kernelbench
@@ -21,12 +22,6 @@ from harness.report.compare import Limits, pair_up
 from harness.report.scores import LENIENT, STRICT, group_results
 from harness.runtime.models import Setup
 from harness.store.csv_file import read_results
-
-
-def model(body):
-    head = "import torch\n\nclass ModelNew(torch.nn.Module):\n"
-    return f"{head}    def forward(self, x):\n        return {body}\n"
-
 
 PROBLEMS = {
     "level1/1_Add.py": REFERENCE,
@@ -49,11 +44,6 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
-
-
-def kernelgauge(folder, *arguments):
-    command = [sys.executable, CHECKOUT / "run.py", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, line_of, triton_candidate
+from scenarios import CHECKOUT, REFERENCE, kernelgauge, line_of, triton_candidate
 
 import harness
 from harness import Result, Status
@@ -37,8 +37,7 @@ def check(folder, *arguments, device="cpu"):
     files = {"reference.py": REFERENCE, "answer.md": ANSWER, "script.py": SCRIPT, "functions.py": FUNCTIONS}
     for name, text in files.items():
         (folder / name).write_text(text)
-    command = [sys.executable, CHECKOUT / "run.py", "check", *arguments, "--device", device]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S)
+    return kernelgauge(folder, "check", *arguments, "--device", device)
 
 
 def rows(done):

@@ -8,7 +8,7 @@ import click
 
 from harness.cli.options import json_option
 from harness.cli.output import emit
-from harness.core.result import Result
+from harness.core.result import Result, key_fields
 from harness.core.text import printable
 
 
@@ -30,7 +30,7 @@ def print_feedback(results: Iterable[Result], as_json: bool = False) -> None:
 
     for result in (each for each in results if each.role == "candidate"):
         if as_json:
-            key = dict(zip(("problem", "solution", "case"), result.key, strict=True))
+            key = key_fields(result.key)
             emit(json.dumps(key | {"status": result.status.value, "feedback": feedback(result)}) + "\n")
         else:
             emit(printable(f"{result.problem}/{result.solution}") + f"\n{feedback(result)}\n\n")

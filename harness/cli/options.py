@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,16 +59,14 @@ _EVALUATION_OPTIONS = (
 )
 
 
-def evaluation_options(command: Command) -> Command:
-    for option in reversed(_EVALUATION_OPTIONS):
+def _all_of(options: Sequence[Callable[[Command], Command]], command: Command) -> Command:
+    for option in reversed(options):
         command = option(command)
     return command
 
 
-def tree_options(command: Command) -> Command:
-    for option in reversed(_TREE_OPTIONS):
-        command = option(command)
-    return command
+evaluation_options = partial(_all_of, _EVALUATION_OPTIONS)
+tree_options = partial(_all_of, _TREE_OPTIONS)
 
 
 def read_tree(options: Mapping[str, Any]) -> "Tree | None":

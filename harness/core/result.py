@@ -119,6 +119,11 @@ class Result:
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
 
+def key_fields(key: tuple[str, str, str]) -> dict[str, Any]:
+    """A result's key, for records that belong to one."""
+    return dict(zip(("problem", "solution", "case"), key, strict=True))
+
+
 class Finding(Exception):
     """Ends the judging of one row, with that row's status."""
 

@@ -52,44 +52,41 @@ def is_raw(text: str) -> bool:
     return "```" in text and _Block(0, text.split("\n")).tree is None
 
 
-def other_drafts(answer: str) -> list[int]:
-    """The numbers of all drafts but the one that is judged by default."""
-    drafts = _drafts(_blocks(answer))
-    return [number for number, each in enumerate(drafts, 1) if each is not _default(drafts)]
+class Answer:
+    """The default draft is the last complete one, or else the last."""
 
+    def __init__(self, text: str) -> None:
+        self._blocks = _blocks(text)
+        self._drafts = _drafts(self._blocks)
+        complete = (each for each in reversed(self._drafts) if each.is_complete)
+        self._default = next(complete, self._drafts[-1]) if self._drafts else None
 
-def skipped_draft(answer: str) -> str | None:
-    """Says so if the default draft is not the last, since the author meant the last."""
-    drafts = _drafts(_blocks(answer))
-    if not drafts or (chosen := _default(drafts)) is drafts[-1]:
-        return None
-    last = drafts[-1]
-    flaw = "is cut off" if not last.closed else "is only a sketch" if last.tree else "does not parse"
-    return (
-        f"the draft at line {chosen.start + 1} was judged, since the last, at line {last.start + 1}, {flaw}"
-    )
+    def other_drafts(self) -> list[int]:
+        """The numbers of all drafts but the default."""
+        return [number for number, each in enumerate(self._drafts, 1) if each is not self._default]
 
+    def skipped_draft(self) -> str | None:
+        """Says so if the default draft is not the last, since the author meant the last."""
+        if self._default is None or self._default is (last := self._drafts[-1]):
+            return None
+        flaw = "is cut off" if not last.closed else "is only a sketch" if last.tree else "does not parse"
+        judged = f"the draft at line {self._default.start + 1} was judged"
+        return f"{judged}, since the last, at line {last.start + 1}, {flaw}"
 
-def extract(answer: str, draft: int | None = None) -> str:
-    """The source of one draft, counted from 1, or else of the last complete one. Raises Finding."""
-    blocks = _blocks(answer)
-    drafts = _drafts(blocks)
-    if not drafts or (draft or 0) > len(drafts):
-        raise _no_draft(blocks)
-    chosen = drafts[draft - 1] if draft else _default(drafts)
-    if not chosen.closed:
-        raise _unclosed(chosen)
-    if chosen.tree is None and not any(line[:1].isspace() for line in chosen.code.split("\n")):
-        message = "the code has lost its indentation: no line of it is indented; keep the spaces when copying"
-        raise _unusable("lost_indentation", message, chosen.start + 1)
-    lines = [""] * (chosen.start + len(chosen.lines))
-    for block in [*_needed_by(chosen, blocks), chosen]:
-        lines[block.start : block.start + len(block.lines)] = block.code.split("\n")
-    return "\n".join(lines) + "\n"
-
-
-def _default(drafts: list[_Block]) -> _Block:
-    return next((each for each in reversed(drafts) if each.is_complete), drafts[-1])
+    def extract(self, draft: int | None = None) -> str:
+        """The source of one draft, counted from 1, or else of the default. Raises Finding."""
+        if self._default is None or (draft or 0) > len(self._drafts):
+            raise _no_draft(self._blocks)
+        chosen = self._drafts[draft - 1] if draft else self._default
+        if not chosen.closed:
+            raise _unclosed(chosen)
+        if chosen.tree is None and not any(line[:1].isspace() for line in chosen.code.split("\n")):
+            cause = "the code has lost its indentation: no line of it is indented"
+            raise _unusable("lost_indentation", f"{cause}; keep the spaces when copying", chosen.start + 1)
+        lines = [""] * (chosen.start + len(chosen.lines))
+        for block in [*_needed_by(chosen, self._blocks), chosen]:
+            lines[block.start : block.start + len(block.lines)] = block.code.split("\n")
+        return "\n".join(lines) + "\n"
 
 
 def _blocks(answer: str) -> list[_Block]:

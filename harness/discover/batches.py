@@ -71,8 +71,9 @@ def _run_names(paths: Sequence[Path]) -> list[str]:
 
 def _in_folder(folder: Path) -> list[_Sample]:
     """Where a sample has both, its code is taken and its raw answer left."""
+    paths = sorted(folder.rglob("*"))
     code, raw = (
-        [sample for path in sorted(folder.rglob("*")) if (sample := _named(path, suffixes))]
+        [sample for path in paths if (sample := _named(path, suffixes))]
         for suffixes in ((".py",), answers.SUFFIXES)
     )
     have = {(sample.problem, sample.number) for sample in code}

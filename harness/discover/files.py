@@ -58,7 +58,8 @@ def named(problem: Problem, files: Sequence[Path]) -> list[Candidate]:
 def with_other_drafts(candidate: Candidate) -> list[Candidate]:
     """The default draft keeps the answer's name, and so still counts as its sample."""
     try:
-        numbers = answers.other_drafts(read_answer(candidate.path, candidate.offset) or "")
+        answer = read_answer(candidate.path, candidate.offset)
     except UsageError:
-        numbers = []  # its one row says why
+        answer = None  # its one row says why
+    numbers = answer.other_drafts() if answer else []
     return [*(replace(candidate, name=f"{candidate.name}#{n}", draft=n) for n in numbers), candidate]

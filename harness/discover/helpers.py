@@ -33,23 +33,23 @@ def read_solution(
 ) -> Solution:
     """Raises UsageError if the file cannot be read, and Finding if it holds nothing to run."""
     answer = read_answer(path, offset)
-    source = read_source(path) if answer is None else answers.extract(answer, draft)
+    source = read_source(path) if answer is None else answer.extract(draft)
     if function:
         if not re.search(rf"\b{function}\b", source):
             raise Finding(Status.COMPILE_ERROR, "no_model_new", f"the file has no {function}", phase="import")
         source += f"\nModelNew = {function}\n"
     texts = _with_helpers(path, source)
     code = re.sub(r"(?m)(^|\s)(# |// ).*", "", "\n".join(texts))
-    warning = answers.skipped_draft(answer) if answer and not draft else None
+    warning = answer.skipped_draft() if answer and not draft else None
     mentions_triton = any("triton" in text for text in texts)
     return Solution(texts[0], digest(*texts), mentions_triton, bool(_TUNING.search(code)), warning)
 
 
-def read_answer(path: Path, offset: int | None) -> str | None:
+def read_answer(path: Path, offset: int | None) -> answers.Answer | None:
     """A model's raw answer, or None for a file of plain code."""
     if offset is not None:
-        return batches.read_answer(path, offset)
-    return read_text(path) if path.suffix.lower() in answers.SUFFIXES else None
+        return answers.Answer(batches.read_answer(path, offset))
+    return answers.Answer(read_text(path)) if path.suffix.lower() in answers.SUFFIXES else None
 
 
 def _with_helpers(path: Path, source: str) -> list[str]:

@@ -63,8 +63,12 @@ class Tree:
         one_level = _LEVEL.fullmatch(os.path.basename(os.path.abspath(self.path)))
         if one_level and int(one_level[1]) != place[0]:
             return False
-        levels, ids = _ranges(self.levels, "--level"), _ranges(self.ids, "--problem-ids")
+        levels, ids = self._ranges
         return _within(place[0], levels) and _within(place[1], ids)
+
+    @cached_property
+    def _ranges(self) -> tuple[list[range], list[range]]:
+        return _read_ranges(self.levels, "--level"), _read_ranges(self.ids, "--problem-ids")
 
 
 def numbered_file(path: Path) -> tuple[int, int] | None:
@@ -79,7 +83,7 @@ def name_of(reference: Path) -> str:
     return reference.parent.name if reference.name == "reference.py" else reference.stem
 
 
-def _ranges(text: str, option: str) -> list[range]:
+def _read_ranges(text: str, option: str) -> list[range]:
     ranges = []
     for part in filter(None, re.split("[,;]", text.replace(" ", ""))):
         if not (found := _RANGE.fullmatch(part)) or int(found[2] or found[1]) < int(found[1]):

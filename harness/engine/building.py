@@ -51,7 +51,7 @@ def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str,
     link.allow(settings.timeout)
     loaded = link.ask("import", {"do": "load", **job.load_request(session)})
     job.uses_triton = link.read(loaded, "triton", bool)
-    never_judged = _needs_absent_gpu(job, session)
+    never_judged = job.needs_absent_gpu(session)
     if not (link.read(loaded, "compiles_late", bool) or never_judged):
         return {}
     reports = {}
@@ -86,18 +86,14 @@ def _is_certain(finding: Finding, job: Job, session: Session) -> bool:
         or finding.reason in _CERTAIN
     ):
         return True
-    return _needs_absent_gpu(job, session)
-
-
-def _needs_absent_gpu(job: Job, session: Session) -> bool:
-    return not session.gpu and any(build.kind == "cuda" for build in job.builds)
+    return job.needs_absent_gpu(session)
 
 
 def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> None:
     """C++ that reads tensors on the host runs on the CPU. With no GPU, each row does what it can."""
     if job.builds and all(build.host_only for build in job.builds) and not job.uses_triton:
         job.device = "cpu"
-    elif _needs_absent_gpu(job, session):
+    elif job.needs_absent_gpu(session):
         failed = [build.fault for build in job.builds if build.fault]
         job.settle_all(failed[0] if failed else _caught_error(job) or _built(job, session))
     elif not session.gpu and "triton" in job.backend:

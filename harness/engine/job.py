@@ -61,6 +61,9 @@ class Job:
     def build_s(self) -> float | None:
         return sum(build.seconds for build in self.builds) + (self.triton_s or 0) if self.build_path else None
 
+    def needs_absent_gpu(self, session: Session) -> bool:
+        return not session.gpu and any(build.kind == "cuda" for build in self.builds)
+
     def settle_all(self, finding: Finding) -> None:
         self.settled = {case.name: finding for case in self.cases} | self.settled
 

@@ -20,8 +20,7 @@ def run_script(job: Job, case: Case, worker: Worker, session: Session) -> dict[s
         held = link.read(link.ask("check", {"do": "run_script", **request}), "held", bool)
     except Finding as raised:
         finding = job.blame(worker.explain(raised))
-        lacks_gpu = not session.gpu and any(build.kind == "cuda" for build in job.builds)
-        if lacks_gpu and finding.status in (Status.RUNTIME_ERROR, Status.CRASH):
+        if job.needs_absent_gpu(session) and finding.status in (Status.RUNTIME_ERROR, Status.CRASH):
             finding = Finding(Status.BUILT, "no_gpu", "compiled; there is no GPU to run it on")
         return finding.to_fields()
     where = ", in Triton's interpreter" if job.interpreted else ""

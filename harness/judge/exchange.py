@@ -36,7 +36,6 @@ class Exchange:
     def __init__(self, link: WorkerLink, reference: Reference, worker_pid: int) -> None:
         self.link = link
         self.reference = reference
-        self.blocks = 1
         self.accepted_errors: dict[str, float] = {}
         self._worker_pid = worker_pid
         self._arena: Arena | None = None
@@ -51,6 +50,10 @@ class Exchange:
     def arena(self) -> Arena:
         assert self._arena is not None, "stage() comes first"
         return self._arena
+
+    @property
+    def blocks(self) -> int:
+        return self._fitting(self.arena.size)
 
     @contextlib.contextmanager
     def worker_paused(self) -> Iterator[None]:
@@ -117,7 +120,6 @@ class Exchange:
         }
         if not self._arena or self._arena.size < end:
             self._share(end)
-        self.blocks = self._fitting(self.arena.size)
         self.wipe(1)
         for tensor, slot in zip(inputs, slots, strict=False):
             self._region(slot).copy_(raw_bytes(tensor))
@@ -155,10 +157,14 @@ class Exchange:
         self.arena.pull()
         return reply
 
+    def read_outputs(self, reply: Message) -> dict[str, Message]:
+        """What the worker says that a call returned."""
+        outputs = self.link.read(reply, "outputs", dict)
+        return {path: self.link.read(outputs, path, dict) for path in outputs}
+
     def check(self, reply: Message, expectation: Expectation) -> float:
         """Every check on one call. Returns the largest error."""
-        outputs = self.link.read(reply, "outputs", dict)
-        described = {path: self.link.read(outputs, path, dict) for path in outputs}
+        described = self.read_outputs(reply)
         check_structure(described, expectation)
         strict = self.reference.settings.protocol == "strict"
         if strict:
@@ -217,6 +223,6 @@ def _crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:
     """Whether the judge holds so much that a worker's shortage is not the candidate's fault."""
     if not torch.cuda.is_initialized():
         return False
-    held, total = torch.cuda.memory_reserved() + arena_bytes, torch.cuda.get_device_properties(0).total_memory
+    held, total = reserved_bytes() + arena_bytes, torch.cuda.get_device_properties(0).total_memory
     wanted = re.search(r"Tried to allocate (\d+\.?\d*) GiB", complaint)
     return bool(held > total // 4 and not (wanted and float(wanted[1]) * 2**30 > total - arena_bytes))

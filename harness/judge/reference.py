@@ -68,7 +68,7 @@ class Reference:
         self._kept: dict[Trial, Expectation] = {}
         self._pooled: dict[str, float] = {}
         self._latest: Expectation | None = None
-        self._leaves_inputs_alone = False
+        self.in_place = True  # until the first call shows otherwise
         self._wrote_to_inputs = False
         self.left_out: set[str] = set()
         self.allowed_noise = False
@@ -77,7 +77,7 @@ class Reference:
             self.model = self.fresh_model()
             self.weights = summarise(self.model)
             first = self._evaluate(Trial(setup.seed), self.draw(setup.seed), self.model)
-            self._leaves_inputs_alone = not (first.changed_inputs or self._wrote_to_inputs)
+            self.in_place = bool(first.changed_inputs or self._wrote_to_inputs)
             self.stateful = not self._repeats(first)
         self.repeatable = not (self.stateful or first.random)
         self.not_finite = count_not_finite(tensors_in(first.values))
@@ -86,7 +86,6 @@ class Reference:
         self.input_bytes = sum(raw_bytes(tensor).numel() for tensor in tensors_in(first.inputs))
         returned = {f"input {index}" for index in first.returned_inputs}
         self.output_bytes = count_bytes([first.values[path] for path in first.values.keys() - returned])
-        self.in_place = not self._leaves_inputs_alone
         floats = (t.dtype for t in tensors_in([first.inputs, first.values]) if t.is_floating_point())
         self.float_dtype = next(floats, torch.float32)
         self.keep(first)
@@ -223,7 +222,7 @@ class Reference:
 
     def _private(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy for the model to work on, saved where it is large and the model is known not to write."""
-        spare = self._leaves_inputs_alone and count_bytes(tensor) > _CHEAP_COPY_BYTES
+        spare = not self.in_place and count_bytes(tensor) > _CHEAP_COPY_BYTES
         return tensor if spare else clone_exactly(tensor)
 
     def _snapshot(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -75,8 +75,7 @@ class TimedCheck:
         elif max(doubts) and (self._looks_left > 0 or far_off):
             self._looks_left -= 1
             worst = max(range(len(sets)), key=lambda call: (doubts[call], call))
-            outputs = link.read({"outputs": described[worst]}, "outputs", dict)
-            self._look_closer(worst, sets[worst], {path: link.read(outputs, path, dict) for path in outputs})
+            self._look_closer(worst, sets[worst], self._exchange.read_outputs({"outputs": described[worst]}))
 
     def _look_closer(self, call: int, inputs: list[Any], described: dict[str, Message]) -> None:
         expectation = self._reference.evaluate(self._trial, inputs)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from harness.core import kernelbench
-from harness.core.result import Result, Status
+from harness.core.result import Result, Status, key_fields
 from harness.core.settings import Settings
 from harness.report.cells import GeometricMean
 from harness.stats import Ratio
@@ -107,7 +107,7 @@ class Pair:
         return self.change is Change.NEWLY_FAILING or bool(self.regression)
 
     def to_dict(self) -> dict[str, Any]:
-        values: dict[str, Any] = dict(zip(("problem", "solution", "case"), self.key, strict=True))
+        values = key_fields(self.key)
         values["change"] = self.change.value
         for name in ("status", "time_us", "speedup", "device_name", "versions", "method"):
             values |= {f"{name}_a": getattr(self.a, name, None), f"{name}_b": getattr(self.b, name, None)}

@@ -15,7 +15,7 @@ _MAX_DIFFERENCES = 30
 
 def render_scores(groups: Iterable[Group], console: Console) -> None:
     for group in groups:
-        samples = count(sum(map(len, group.samples.values())), "sample")
+        samples = count(group.sample_count, "sample")
         say(console)
         say(console, f"{one_line(group.title)}: {count(len(group.problems), 'problem')}, {samples}", "bold")
         columns = [dict(_cells(group.scores(rules))) for rules in group.rules]

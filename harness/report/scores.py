@@ -48,6 +48,10 @@ class Group:
         return " ".join(filter(None, [self.run, f"level {self.level}", self.case.removeprefix("default")]))
 
     @property
+    def sample_count(self) -> int:
+        return sum(map(len, self.samples.values()))
+
+    @property
     def unjudged(self) -> int:
         """Samples that this machine could not judge. They count as wrong."""
         return sum(each.verdict is None for samples in self.samples.values() for each in samples.values())
@@ -97,7 +101,7 @@ class Group:
             "level": self.level,
             "case": self.case,
             "problems": len(self.problems),
-            "samples": sum(map(len, self.samples.values())),
+            "samples": self.sample_count,
             "unjudged": self.unjudged,
             **{rules: self.scores(rules) if rules in self.rules else None for rules in (LENIENT, STRICT)},
             "differences": dict(Counter(sample.why for _, sample in self.differences())),

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from harness.core.errors import MachineError, UsageError
 from harness.core.records import digest
-from harness.core.result import FORMAT_VERSION, Result, Status
+from harness.core.result import FORMAT_VERSION, Result, Status, key_fields
 from harness.store.csv_file import csv_header, csv_line
 
 Key = tuple[str, str, str]
@@ -121,7 +121,7 @@ class RunFolder:
     def append_samples(self, key: Key, samples: Mapping[str, Any]) -> None:
         """A row's single times. The line starts afresh, even after one that a kill has torn."""
         path = self.path / _SAMPLES
-        record = {**dict(zip(("problem", "solution", "case"), key, strict=True)), **samples}
+        record = {**key_fields(key), **samples}
         line = json.dumps(record | {"format_version": FORMAT_VERSION}, separators=(",", ":")) + "\n"
         with self._mutex, _appending(path, line if _ends_a_line(path) else "\n" + line):
             pass

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import select
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ _CUDNN_PARTS = ("graph", "ops", "cnn", "heuristic", "engines_precompiled", "engi
 def warm_libraries_while_idle(channel: Channel) -> None:
     """Launches no kernel, since another candidate may be being timed."""
     for step in _steps():
-        if select.select([channel], [], [], 0.02)[0]:
+        if channel.has_news(0.02):
             return
         with contextlib.suppress(OSError, RuntimeError):  # only time is lost
             step()
