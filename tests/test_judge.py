@@ -16,13 +16,11 @@ from harness.core.result import Finding
 from harness.core.settings import Settings
 from harness.judge import closeness, slow_call
 from harness.judge.mismatch import describe_mismatch, locate
-from harness.judge.timing import common_error_us
 from harness.judge.tolerance import Bounds, bounds_for, magnitude
 from harness.runtime.arena import Arena
 from harness.runtime.models import Setup, load_module
 from harness.runtime.timer import Samples
 from harness.runtime.trees import clone_exactly, decode, encode, flatten, map_tensors, raw_bytes
-from harness.stats import paired_ratio
 from harness.system import gpu_state
 
 VALUES = st.sampled_from([0.0, 1.0, 1.00001, -1.0, 1e-30, 1e30, math.inf, -math.inf, math.nan])
@@ -149,9 +147,3 @@ def test_throttling_is_put_into_words_and_idling_is_not(monkeypatch, bits, words
 def test_calls_that_the_host_queued_late_count_only_if_all_are():
     assert Samples([4.0, 90.0, 5.0], [False, True, False]).on_time_us == [4.0, 5.0]
     assert Samples([80.0, 90.0], [True, True]).on_time_us == [80.0, 90.0]
-
-
-def test_a_call_of_many_gigabytes_ties_where_a_small_one_would_not():
-    measured = paired_ratio([4650.0] * 5, [5360.0] * 5)
-    verdicts = [measured.widened(math.log1p(common_error_us(size) / 4650)).verdict(1) for size in (1e9, 9e9)]
-    assert verdicts == ["slower", "tie"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +14,9 @@ from harness.core.wire import Message
 from harness.judge.checks import check_structure, check_value, incorrect
 from harness.judge.closeness import same_bytes
 from harness.judge.reference import Expectation, Reference
+from harness.judge.room import crowds_the_gpu, make_room
 from harness.runtime.arena import Arena
 from harness.runtime.bank import input_blocks
-from harness.runtime.cuda_memory import reserved_bytes
 from harness.runtime.trees import decode, dtype_name, encode_inputs, raw_bytes, tensors_in
 
 _ALIGNMENT = 512
@@ -130,7 +129,7 @@ class Exchange:
 
     def _share(self, block_bytes: int) -> None:
         """On the GPU if the worker can map it there, else through the host."""
-        _make_room(2 * block_bytes)
+        make_room(2 * block_bytes)
         for on_gpu in (True, False):
             self.close()
             room = _BANK_BYTES[self.reference.setup.device if on_gpu else "cpu"]
@@ -144,14 +143,15 @@ class Exchange:
     def staged_inputs(self) -> list[Any]:
         return list(decode(self.layout["tree"], [self.arena.view(slot) for slot in self.layout["inputs"]]))
 
-    def ask(self, phase: str, request: Message) -> Message:
+    def ask(self, phase: str, request: Message, keep_memory: bool = False) -> Message:
         """Sends a request that works on the staged inputs."""
         self.arena.push()
-        _make_room(2 * self.arena.size)
+        if not keep_memory:
+            make_room(2 * self.arena.size)
         try:
             reply = self.link.ask(phase, request | {"layout": self.layout})
         except Finding as finding:
-            if finding.reason == "out_of_memory" and _crowds_the_gpu(self.arena.size, finding.message):
+            if finding.reason == "out_of_memory" and crowds_the_gpu(self.arena.size, finding.message):
                 raise torch.OutOfMemoryError("no room was left for the candidate") from None
             raise
         self.arena.pull()
@@ -209,20 +209,3 @@ class Exchange:
     def _region(self, slot: Message, block: int = 0) -> torch.Tensor:
         start = block * self.layout["block_bytes"] + slot["offset"]
         return self.arena.data[start : start + slot["bytes"]]
-
-
-def _make_room(size: int) -> None:
-    """Gives the judge's unused GPU memory back when the worker might need it. Doing so always is slow."""
-    if torch.cuda.is_initialized():
-        total = torch.cuda.get_device_properties(0).total_memory
-        if reserved_bytes() + size > total // 2:
-            torch.cuda.empty_cache()
-
-
-def _crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:
-    """Whether the judge holds so much that a worker's shortage is not the candidate's fault."""
-    if not torch.cuda.is_initialized():
-        return False
-    held, total = reserved_bytes() + arena_bytes, torch.cuda.get_device_properties(0).total_memory
-    wanted = re.search(r"Tried to allocate (\d+\.?\d*) GiB", complaint)
-    return bool(held > total // 4 and not (wanted and float(wanted[1]) * 2**30 > total - arena_bytes))

@@ -40,15 +40,19 @@ class Round:
 
 
 class Rounds:
-    """The worker must have warmed up on `trial`, whose layout the exchange still has."""
+    """The worker must have warmed up on `trial`, whose layout the exchange still has.
 
-    def __init__(self, exchange: Exchange, trial: Trial, timer: Timer, count: int) -> None:
+    Unless the GPU is `roomy`, its memory changes hands twice a round.
+    """
+
+    def __init__(self, exchange: Exchange, trial: Trial, timer: Timer, count: int, roomy: bool) -> None:
         self.check = TimedCheck(exchange, trial)
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
         self._timer = timer
         self._count = count
+        self._roomy = roomy
         self._shapes = _shapes(timer.inputs)
         self._first_values: set[bytes] = set()
 
@@ -58,6 +62,8 @@ class Rounds:
 
     def play(self, delay_us: float) -> Round:
         exchange, link = self._exchange, self._exchange.link
+        if not self._roomy:
+            link.ask("timing", {"do": "rest"})
         with exchange.worker_paused():
             sets = self._draw()
             trees = [encode_inputs(inputs) for inputs in sets]
@@ -70,7 +76,7 @@ class Rounds:
                 ours = Side(self._timer.sample(bank, delay_us), _since(started))
             self.check.remember(bank.described)
             exchange.wipe(len(sets))
-        exchange.ask("timing", {"do": "prepare", "trees": trees})
+        exchange.ask("timing", {"do": "prepare", "trees": trees}, keep_memory=self._roomy)
         with exchange.worker_paused():
             exchange.write_locked(sets)
         started = time.perf_counter()
@@ -79,7 +85,6 @@ class Rounds:
         if len(late) != len(sets):
             raise link.nonsense("another number of marks than of calls")
         theirs = Side(Samples(read_times(exchange, reply, len(sets)), late), elapsed_us)
-        link.ask("timing", {"do": "rest"})
         exchange.arena.pull()
         self.check.compare(reply, sets)
         return Round(ours, theirs)

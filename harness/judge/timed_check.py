@@ -78,6 +78,7 @@ class TimedCheck:
             self._look_closer(worst, sets[worst], self._exchange.read_outputs({"outputs": described[worst]}))
 
     def _look_closer(self, call: int, inputs: list[Any], described: dict[str, Message]) -> None:
+        self._exchange.link.ask("timing", {"do": "rest"})
         expectation = self._reference.evaluate(self._trial, inputs)
         expectation.least_scales = self._reference.own_scales
         far_off, all_fit = True, len(self._expected) == len(self._places)

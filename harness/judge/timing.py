@@ -11,6 +11,7 @@ from harness.judge.ceilings import rates
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import below_the_floor, beyond_the_clock
 from harness.judge.reference import Reference
+from harness.judge.room import both_fit
 from harness.judge.rounds import Round, Rounds, read_times
 from harness.judge.trials import Trial
 from harness.runtime.models import seed_all
@@ -29,7 +30,7 @@ _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
 _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
-_HUGE_BYTES, _HUGE_CALL_US = 4e9, 800  # the same where memory changes hands between rounds
+_CROWDED_US = 800  # the same where memory changes hands between rounds
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
@@ -53,7 +54,8 @@ def time_both(
     on_gpu = reference.setup.device == "cuda"
     start = _warm_up(exchange, trial, restart)
     count = _calls(_ROUND_US / (start.ours.call_us + start.theirs.call_us), exchange.blocks)
-    rounds = Rounds(exchange, trial, start.timer, count)
+    roomy = both_fit(reference, start.ours.peak_bytes, start.theirs.peak_bytes)
+    rounds = Rounds(exchange, trial, start.timer, count, roomy)
     played, cause = _play(rounds, start, reference)
     times = _round_times(played, start.offset_us)
     reference_us, time_us = map(statistics.geometric_mean, times)
@@ -64,8 +66,11 @@ def time_both(
         warnings.append(
             "get_inputs() gives no new values of the same shapes, so a replayed answer would pass"
         )
+    if not roomy:
+        warnings.append("the two calls do not fit the GPU together, so the interval is wider")
+    exchange.link.ask("timing", {"do": "rest"})
     wall_us, reference_wall_us = _wall_times(exchange, start)
-    common_us = common_error_us(max(start.ours.peak_bytes, start.theirs.peak_bytes)) if on_gpu else 0
+    common_us = (_PLACEMENT_US if roomy else _CROWDED_US) if on_gpu else 0
     speedup = paired_ratio(*times).widened(math.log1p(common_us / min(time_us, reference_us)))
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
@@ -89,11 +94,6 @@ def time_both(
             "candidate_us": [[round(us, 3) for us in each.candidate.samples.on_time_us] for each in played],
         },
     }
-
-
-def common_error_us(peak_bytes: int) -> float:
-    """By how much all rounds on a GPU may be off alike."""
-    return _HUGE_CALL_US if peak_bytes > _HUGE_BYTES else _PLACEMENT_US
 
 
 def ruled_out(time_us: float, cause: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _spin: Any = getattr(torch._C, "_cuda_sleep", None)
 _current_stream, _set_stream, _sum = torch.cuda.current_stream, torch.cuda.set_stream, torch.sum
 
 _WARM_UP_S = 0.003
+_LARGE_BYTES = 2**28
 _MOST_EXTRA_LAUNCHES = 4
 _LAUNCH_SAMPLES, _LAUNCH_DELAY_US = 64, 100
 _FIRST_DELAY_US = 600  # a process that has just been woken is slow
@@ -122,8 +123,8 @@ class Timer:
         return WarmUp(min(whole) * 1e6, sorted(host)[(len(host) - 1) // 2] * 1e6, self._peak_bytes)
 
     def take_memory_back(self) -> None:
-        """After it was given up between rounds: asking the driver for it must not be timed."""
-        if self._on_gpu and reserved_bytes() < self._reserved_bytes:
+        """Since the warm-up it may have been given up, or used for inputs. Fetching it must not be timed."""
+        if self._peak_bytes > _LARGE_BYTES or (self._on_gpu and reserved_bytes() < self._reserved_bytes):
             with contextlib.suppress(torch.OutOfMemoryError):  # the call may still fit
                 torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 

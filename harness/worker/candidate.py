@@ -194,7 +194,7 @@ class CandidateRunner:
         return {"times": times, "late": late, "outputs": self._bank.described}
 
     def rest(self, request: Message) -> Message:
-        """The judge's clock has stopped, so memory may be given back."""
+        """The judge needs room. Memory is given back after any request but those of a round."""
         return {}
 
     def wall(self, request: Message) -> Message:

@@ -18,7 +18,7 @@ from harness.worker.libraries import warm_libraries_while_idle
 from harness.worker.rehearsal import Rehearsal
 
 _HOARD_BYTES = 12 * 2**30
-_ON_THE_CLOCK = ("prepare", "sample")
+_KEEP_MEMORY = ("warm_up", "prepare", "sample")
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -69,7 +69,7 @@ def serve(fd: int) -> None:
         except BaseException as error:
             traceback.print_exc()
             reply = {"error": classify(error, path, request["do"] == "load", extensions.failures).to_fields()}
-        if device == "cuda" and request["do"] not in _ON_THE_CLOCK and reserved_bytes() > _HOARD_BYTES:
+        if device == "cuda" and request["do"] not in _KEEP_MEMORY and reserved_bytes() > _HOARD_BYTES:
             with contextlib.suppress(RuntimeError):
                 torch.cuda.empty_cache()  # the judge needs the room for the next trial
         _flush_c_streams(None)  # printf output reaches the log before the worker is killed
