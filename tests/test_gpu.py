@@ -1,9 +1,22 @@
 """The whole pipeline through the command line, on a GPU."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from scenarios import CUDA, FIVE, Run, assert_five_right_rows, line_of, run, triton_candidate, write_problem
+from scenarios import (
+    CUDA,
+    FIVE,
+    REFERENCE,
+    Run,
+    assert_five_right_rows,
+    line_of,
+    run,
+    torch_candidate,
+    triton_candidate,
+    write_problem,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +86,30 @@ def test_a_right_kernel_is_timed(folder: Run) -> None:
     assert min(row["time_us"], row["reference_time_us"], row["wall_us"], row["reference_wall_us"]) > 0
     assert row["speedup_low"] <= row["speedup"] <= row["speedup_high"]
     assert row["verdict"] in ("faster", "slower", "tie")
+
+
+HOG = """
+import torch
+held = torch.empty(torch.cuda.mem_get_info()[0] - 2**32, dtype=torch.uint8, device="cuda")
+print(flush=True)
+input()
+"""
+
+
+def test_memory_that_another_program_holds_is_not_the_candidates_fault(tmp_path: Path) -> None:
+    write_problem(tmp_path, {"roomy": triton_candidate(in_forward="x.new_empty(5 * 2**28)")})
+    with subprocess.Popen([sys.executable, "-c", HOG], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
+        hog.stdout.readline()
+        row = run(tmp_path, *GPU).rows["roomy"]
+    assert (row["status"], row["reason"]) == ("harness_error", "out_of_memory")
+    assert "another process holds" in row["message"]
+
+
+def test_a_call_of_many_gigabytes_gets_a_tight_interval(tmp_path: Path) -> None:
+    reference = REFERENCE.replace("x + 1", "(x + 1) * 2").replace("8, 300", "2**15, 2**15")
+    write_problem(tmp_path, {"same": torch_candidate("(x + 1) * 2")}, reference)
+    row = run(tmp_path, *GPU).rows["same"]
+    assert 0.98 < row["speedup_low"] < row["speedup_high"] < 1.02
 
 
 @pytest.mark.nvcc

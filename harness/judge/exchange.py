@@ -14,7 +14,7 @@ from harness.core.wire import Message
 from harness.judge.checks import check_structure, check_value, incorrect
 from harness.judge.closeness import same_bytes
 from harness.judge.reference import Expectation, Reference
-from harness.judge.room import crowds_the_gpu, make_room
+from harness.judge.room import crowds_the_gpu, make_room, taken_by_strangers
 from harness.runtime.arena import Arena
 from harness.runtime.bank import input_blocks
 from harness.runtime.trees import decode, dtype_name, encode_inputs, raw_bytes, tensors_in
@@ -151,7 +151,9 @@ class Exchange:
         try:
             reply = self.link.ask(phase, request | {"layout": self.layout})
         except Finding as finding:
-            if finding.reason == "out_of_memory" and crowds_the_gpu(self.arena.size, finding.message):
+            if finding.reason == "out_of_memory" and (
+                taken_by_strangers() or crowds_the_gpu(self.arena.size, finding.message)
+            ):
                 raise torch.OutOfMemoryError("no room was left for the candidate") from None
             raise
         self.arena.pull()

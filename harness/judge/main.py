@@ -23,6 +23,7 @@ from harness.core.wire import Channel, Message
 from harness.judge.audit import Audit, audit
 from harness.judge.exchange import Exchange
 from harness.judge.reference import Reference
+from harness.judge.room import taken_by_strangers
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.verdict import Row
 from harness.runtime.models import LARGE_ELEMENTS, Setup
@@ -77,11 +78,11 @@ class _Judge:
                 return audit(self._reference(job, settings), thorough=True).to_fields()
             return self._judge(job, settings, link)
         except Finding as finding:
-            return finding.to_fields()
+            return ((finding.reason == "out_of_memory" and taken_by_strangers()) or finding).to_fields()
         except JudgeSpoilt as spoilt:
             return {"leave_out": spoilt.stress}
         except (torch.OutOfMemoryError, MemoryError) as error:
-            return self._shortage(error).to_fields()
+            return (taken_by_strangers() or self._shortage(error)).to_fields()
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             return Finding(Status.HARNESS_ERROR, "internal", message).to_fields() | {

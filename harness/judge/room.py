@@ -4,8 +4,10 @@ import re
 
 import torch
 
+from harness.core.result import Finding, Status
 from harness.judge.reference import Reference
 from harness.runtime.cuda_memory import reserved_bytes
+from harness.system.gpu_state import foreign_bytes
 
 _SLACK = 1.25
 
@@ -16,14 +18,24 @@ def make_room(size: int) -> None:
         torch.cuda.empty_cache()
 
 
-def both_fit(reference: Reference, our_peak_bytes: int, their_peak_bytes: int) -> bool:
-    """Whether each side can keep its memory through all rounds, while the judge also draws new inputs."""
+def both_fit(reference: Reference, peak_bytes: int) -> bool:
+    """Whether the judge can draw inputs and call the reference while the worker keeps what it holds now."""
     if reference.setup.device != "cuda":
         return True
-    needed = _SLACK * (our_peak_bytes + their_peak_bytes) + 2 * reference.input_bytes
+    needed = _SLACK * peak_bytes + 2 * reference.input_bytes
     if needed < _total_bytes() // 64:  # asking the driver is slow
         return True
     return needed < torch.cuda.mem_get_info()[0] + reserved_bytes() - torch.cuda.memory_allocated()
+
+
+def taken_by_strangers() -> Finding | None:
+    """In place of a shortage of memory for which other programs may be to blame."""
+    if not torch.cuda.is_initialized() or (held := foreign_bytes()) < _total_bytes() // 20:
+        return None
+    message = (
+        f"out of memory while another process holds {held / 2**30:.0f} GiB of the GPU; end it, and --resume"
+    )
+    return Finding(Status.HARNESS_ERROR, "out_of_memory", message)
 
 
 def crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:

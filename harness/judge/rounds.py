@@ -71,7 +71,7 @@ class Rounds:
             exchange.write_locked(sets)
             bank = Bank(exchange.arena, exchange.layout, trees, self._timer.inputs)
             with self._reference.blamed():
-                self._timer.take_memory_back()
+                self._timer.take_memory_back(reused=True)
                 started = time.perf_counter()
                 ours = Side(self._timer.sample(bank, delay_us), _since(started))
             self.check.remember(bank.described)

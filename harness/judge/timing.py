@@ -54,7 +54,7 @@ def time_both(
     on_gpu = reference.setup.device == "cuda"
     start = _warm_up(exchange, trial, restart)
     count = _calls(_ROUND_US / (start.ours.call_us + start.theirs.call_us), exchange.blocks)
-    roomy = both_fit(reference, start.ours.peak_bytes, start.theirs.peak_bytes)
+    roomy = both_fit(reference, start.ours.peak_bytes)
     rounds = Rounds(exchange, trial, start.timer, count, roomy)
     played, cause = _play(rounds, start, reference)
     times = _round_times(played, start.offset_us)

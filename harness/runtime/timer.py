@@ -122,9 +122,11 @@ class Timer:
             )
         return WarmUp(min(whole) * 1e6, sorted(host)[(len(host) - 1) // 2] * 1e6, self._peak_bytes)
 
-    def take_memory_back(self) -> None:
-        """Since the warm-up it may have been given up, or used for inputs. Fetching it must not be timed."""
-        if self._peak_bytes > _LARGE_BYTES or (self._on_gpu and reserved_bytes() < self._reserved_bytes):
+    def take_memory_back(self, reused: bool = False) -> None:
+        """After it was given up, or `reused` for other tensors: asking the driver must not be timed."""
+        if self._on_gpu and (
+            (reused and self._peak_bytes > _LARGE_BYTES) or reserved_bytes() < self._reserved_bytes
+        ):
             with contextlib.suppress(torch.OutOfMemoryError):  # the call may still fit
                 torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 

@@ -45,6 +45,13 @@ def disturbances() -> list[str]:
     return found
 
 
+def foreign_bytes() -> int:
+    """The memory that other programs hold."""
+    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or ()
+    strangers = _strangers({process.pid for process in processes})
+    return sum(process.usedGpuMemory or 0 for process in processes if process.pid in strangers)
+
+
 def _strangers(pids: set[int]) -> set[int]:
     """In a container NVML gives the host's pids. Then only those that came before the run are known."""
     if os.getpid() not in pids:
