@@ -15,6 +15,8 @@ from harness.core.version import __version__
 _COMMANDS = {
     "run": "harness.cli.run:run",
     "check": "harness.cli.check:check",
+    "watch": "harness.cli.watch:watch",
+    "profile": "harness.cli.profile:profile",
     "sweep": "harness.cli.sweep:sweep",
     "compare": "harness.cli.compare:compare",
     "report": "harness.cli.report:report",
@@ -22,6 +24,7 @@ _COMMANDS = {
     "feedback": "harness.cli.feedback:feedback_command",
     "audit": "harness.cli.audit:audit",
     "list": "harness.cli.listing:listing",
+    "new": "harness.cli.new:new",
     "init": "harness.cli.init:init",
     "doctor": "harness.cli.doctor:doctor",
     "cache": "harness.cli.cache:cache",

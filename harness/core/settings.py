@@ -31,6 +31,7 @@ class Settings:
     truth: str = "precise"
     precision: str = "native"
     mode: str = "train"
+    backward: bool = False
     stress: bool = True
     domain: dict[str, list[float]] = field(default_factory=dict)
     allow_torch_only: bool = False

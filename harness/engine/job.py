@@ -111,6 +111,7 @@ class Job:
             "seed": problem.settings.seed,
             "mode": problem.settings.mode,
             "draws": problem.settings.draws,
+            "backward": problem.settings.backward,
         }
 
 

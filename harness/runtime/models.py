@@ -103,6 +103,7 @@ class Setup:
     seed: int
     mode: str
     draws: str = "fast"
+    backward: bool = False
     weights_on_host: bool = False
 
     def load_reference(self) -> ModuleType:
