@@ -49,6 +49,8 @@ truth: precise
 precision: native
 # The mode of both models: train, as a new nn.Module is, or eval.
 mode: train
+# true makes a call the forward and the backward pass: gradients are checked, and both passes are timed.
+backward: false
 # After the problem's own inputs, also try signed, scaled and uneven inputs and changed weights.
 stress: true
 # The values that inputs may take, by name or position: {x: [0, 1]}. Stress trials stay inside.

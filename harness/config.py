@@ -186,6 +186,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "truth": _one_of("precise", "reference"),
     "precision": _one_of("native", "tf32", "float16", "bfloat16"),
     "mode": _one_of("train", "eval"),
+    "backward": _flag,
     "interpreter_max_elements": _number(0, 1e12, whole=True),
     "timing": _flag,
     "warm_l2": _flag,

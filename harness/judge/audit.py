@@ -13,6 +13,7 @@ from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.stress import expect_changed_weights, expect_stressed
 from harness.judge.tolerance import bounds_for, magnitude, typical_values
 from harness.judge.trials import Trial, own_trials, stress_trials
+from harness.runtime.backward import GRADIENT_OF
 from harness.runtime.trees import tensors_in
 
 Answer = Callable[[str, Expectation], torch.Tensor | None]
@@ -25,6 +26,7 @@ _WORDS = {
     "input": "a copy of an input passes",
     "other_seed": "another seed's output passes, so the inputs hardly matter",
     "spoiled_tail": f"an output whose last {_TAIL} elements are wrong passes",
+    "zero_gradients": "zeros pass for all gradients",
     "noise": "the output is only rounding noise",
     "random": "the output is random, so only the same draws pass (for dropout, set `mode: eval`)",
 }
@@ -95,13 +97,19 @@ def _answers(first: Expectation) -> dict[str, Answer]:
             (t for t in tensors_in(now.inputs) if (t.shape, t.dtype) == (like.shape, like.dtype)), None
         )
 
-    return {
+    def zero_gradients(path: str, now: Expectation) -> torch.Tensor:
+        return filled(path, now, 0) if path.startswith(GRADIENT_OF) else as_real(now.values[path])
+
+    answers: dict[str, Answer] = {
         "zeros": lambda path, now: filled(path, now, 0),
         "constant": constant,
         "input": an_input,
         "other_seed": lambda path, _: as_real(first.values[path]) if path in first.values else None,
         "spoiled_tail": _spoil_tail,
     }
+    if any(path.startswith(GRADIENT_OF) for path in first.values):
+        answers["zero_gradients"] = zero_gradients
+    return answers
 
 
 def _spoil_tail(path: str, now: Expectation) -> torch.Tensor:

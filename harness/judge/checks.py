@@ -13,6 +13,7 @@ from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.ties import only_ties
 from harness.judge.tolerance import bounds_for, coarseness, magnitude, sample, typical_values
+from harness.runtime.backward import missing_gradient
 
 _REFERENCE_ERROR_FACTOR = 3
 _MAX_ALLOWANCE_SHARE = 0.05
@@ -38,6 +39,8 @@ def check_structure(got: dict[str, Any], expectation: Expectation) -> None:
         have, need = (", ".join(list(paths)[:8]) for paths in (got, wanted))
         raise incorrect("structure", f"returned {have}; the reference returns {need}")
     for path, description in wanted.items():
+        if missing := missing_gradient(path, got[path]):
+            raise incorrect("no_gradient", missing)
         for key in ("kind", "shape", "dtype", "device"):
             if (actual := got[path].get(key)) != description.get(key):
                 reason = "structure" if key == "kind" else key

@@ -13,6 +13,7 @@ from harness.core.settings import Settings
 from harness.judge.closeness import count_not_finite, outside, same_bytes
 from harness.judge.tolerance import bounds_for, magnitude
 from harness.judge.trials import Trial
+from harness.runtime.backward import missing_gradient
 from harness.runtime.models import Setup, cast_floats, line_in, seed_all
 from harness.runtime.trees import (
     clone_exactly,
@@ -28,6 +29,9 @@ from harness.runtime.weights import named_weights, summarise
 
 _POOLED_SEEDS = 6
 _CHEAP_COPY_BYTES = 2**28
+_STEADY_GRADIENTS = (
+    "with `backward: true`, the inputs' values may decide neither shapes nor which gradients exist"
+)
 
 
 @dataclass
@@ -208,6 +212,8 @@ class Reference:
         for path, description in descriptions.items():
             if description["kind"] not in ("tensor", "scalar", "empty list"):
                 raise TypeError(f"{path} is a {description['kind']}; return dense tensors or numbers")
+            if missing := missing_gradient(path, description):
+                raise ValueError(f"{missing}; {_STEADY_GRADIENTS}")
         values = outputs | {f"input {i}": after[i] for i in changed}
         return Expectation(
             trial=trial,

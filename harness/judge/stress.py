@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from harness.judge import weights
 from harness.judge.closeness import count_not_finite
 from harness.judge.reference import Expectation, Reference
 from harness.judge.trials import SMALL, Trial, stressed
+from harness.runtime.pairing import mark_parameters
 from harness.runtime.trees import tensors_in
 from harness.runtime.weights import named_weights
 
@@ -30,11 +32,7 @@ def expect_stressed(reference: Reference, trial: Trial, model: object = None) ->
         return None
     if kept := reference.recall(trial):
         return kept
-    inputs: list[object] | None = reference.draw(trial.seed)
-    if inputs is not None and model is None:
-        inputs = stressed(inputs, trial.stress, _domains(reference, len(inputs)))
-    elif inputs is not None and "signed" not in reference.left_out:  # a slope may act on negatives only
-        inputs = stressed(inputs, "signed", _domains(reference, len(inputs))) or inputs
+    inputs = _draw_stressed(reference, trial, model)
     expectation = None
     try:
         expectation = None if inputs is None else reference.evaluate(trial, inputs, model)
@@ -48,6 +46,28 @@ def expect_stressed(reference: Reference, trial: Trial, model: object = None) ->
     share = SMALL if trial.stress == "small" else 1.0
     expectation.least_scales = {path: share * scale for path, scale in reference.own_scales.items()}
     return expectation if model is not None else reference.keep(expectation)
+
+
+def _draw_stressed(reference: Reference, trial: Trial, model: object) -> list[Any] | None:
+    assert trial.stress
+    inputs = reference.draw(trial.seed)
+    if model is None:
+        return _stressed(reference, inputs, trial.stress)
+    if reference.setup.backward:  # a parameter under another name is found by its values, which are new
+        inputs[-1]["parameters"] = mark_parameters(model, inputs[-1]["parameters"])
+    if "signed" in reference.left_out:
+        return inputs
+    return _stressed(reference, inputs, "signed") or inputs  # a slope may act on negatives only
+
+
+def _stressed(reference: Reference, inputs: list[Any], stress: str) -> list[Any] | None:
+    """Gradients are linear in the upstream ones, so those get only spikes, which show a term left out."""
+    count = len(inputs) - reference.setup.backward
+    domains = _domains(reference, count)
+    if reference.setup.backward and stress == "spikes":
+        return stressed(inputs, stress, [*domains, None])
+    changed = stressed(inputs[:count], stress, domains)
+    return changed and [*changed, *inputs[count:]]
 
 
 def expect_changed_weights(
@@ -77,7 +97,8 @@ def _domains(reference: Reference, count: int) -> list[Sequence[float] | None]:
     domain = reference.settings.domain
     if not domain:
         return [None] * count
-    names = list(inspect.signature(getattr(reference.model, "forward", reference.model)).parameters)[:count]
+    model = reference.model.model if reference.setup.backward else reference.model
+    names = list(inspect.signature(getattr(model, "forward", model)).parameters)[:count]
     keys = [{str(index), *names[index : index + 1]} for index in range(count)]
     for key in domain:
         if not any(key in each for each in keys):

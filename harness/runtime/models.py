@@ -17,11 +17,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from harness.core.text import read_source
+from harness.runtime.backward import BothPasses, Plan, draw_plan
 from harness.runtime.trees import map_tensors, tensors_in
 
 LARGE_ELEMENTS = 2**20
 # With one seed for all, a layer's weights and a dropout mask would be functions of the first input.
-_SEED_OFFSETS = {"inputs": 0, "weights": 1_000_000, "call": 2_000_000}
+_SEED_OFFSETS = {"inputs": 0, "weights": 1_000_000, "call": 2_000_000, "upstream": 3_000_000}
 _MAX_TRIALS = 2000
 _FACTORIES = (torch.empty, torch.rand, torch.randn, torch.randint)
 _ARITHMETIC = ("add", "sub", "mul", "div")
@@ -94,7 +95,7 @@ class _LargeOnDevice(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Setup:
-    """How one case's model and inputs are made."""
+    """How one case's model and inputs are made. With `backward`, a call runs both passes."""
 
     reference: str
     variables: dict[str, Any]
@@ -117,7 +118,8 @@ class Setup:
         inputs = self._draw(reference.get_inputs, seed, "inputs", 0 if all_on_device else LARGE_ELEMENTS)
         if not isinstance(inputs, list | tuple):
             raise TypeError(f"get_inputs() must return a list, not a {type(inputs).__name__}")
-        return list(map_tensors(self._place, list(inputs)))
+        inputs = list(map_tensors(self._place, list(inputs)))
+        return [*inputs, self._plan(reference, inputs, seed)] if self.backward else inputs
 
     def make_model(self, reference: ModuleType, model_class: Any) -> Any:
         seed_all(self.seed)
@@ -129,7 +131,13 @@ class Setup:
                 cast_floats(model, getattr(torch, self.dtype))
             if self.mode == "eval":
                 model.eval()
-        return model
+        return BothPasses(model) if self.backward else model
+
+    def _plan(self, reference: ModuleType, inputs: list[Any], seed: int) -> Plan | None:
+        if self.device == "meta":
+            return None
+        generator = torch.Generator(self.device).manual_seed(seed + _SEED_OFFSETS["upstream"])
+        return draw_plan(reference, lambda: self.make_model(reference, reference.Model), inputs, generator)
 
     def draws_on_host(self, purpose: str) -> bool:
         return self.draws == "kernelbench" or (purpose == "weights" and self.weights_on_host)

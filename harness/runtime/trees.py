@@ -11,6 +11,10 @@ import torch
 _SCALARS = (bool, int, float, str, type(None))
 
 
+class ByPath(dict[str, Any]):
+    """Leaves that have their paths already."""
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` with `function` applied once to each tensor, even one that stands twice."""
     return _map(function, tree, {})
@@ -40,6 +44,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     """Leaves by their path, such as output[1]['mean']. Lists and tuples count as the same."""
+    if type(tree) is ByPath:
+        return dict(tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
     if isinstance(tree, Mapping | list | tuple) and len(tree):

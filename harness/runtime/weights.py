@@ -24,16 +24,25 @@ def _has_values(tensor: torch.Tensor) -> bool:
 
 def summarise(model: Any) -> dict[str, Message]:
     """`range` survives a transposition and `sample` does not."""
-    summary = {}
-    for name, tensor in named_weights(model).items():
-        flat = tensor.detach().reshape(-1)
-        flat = flat if flat.element_size() > 1 else flat.float()
-        picked = flat[:: max(1, flat.numel() // _SAMPLE) | 1]
-        low, high, *sample = torch.cat([torch.stack(torch.aminmax(flat)), picked]).tolist()
-        summary[name] = {
-            "parameter": isinstance(tensor, torch.nn.Parameter),
-            "shape": list(tensor.shape),
-            "range": [flat.numel(), low, high],
-            "sample": digest(sample),
-        }
-    return summary
+    return {name: _summarise(tensor) for name, tensor in named_weights(model).items()}
+
+
+def fingerprint(tensor: torch.Tensor) -> str | None:
+    """The same for the same values in the same order, whatever the shape."""
+    if not _has_values(tensor):
+        return None
+    summary = _summarise(tensor)
+    return digest(summary["range"], summary["sample"])
+
+
+def _summarise(tensor: torch.Tensor) -> Message:
+    flat = tensor.detach().reshape(-1)
+    flat = flat if flat.element_size() > 1 else flat.float()
+    picked = flat[:: max(1, flat.numel() // _SAMPLE) | 1]
+    low, high, *sample = torch.cat([torch.stack(torch.aminmax(flat)), picked]).tolist()
+    return {
+        "parameter": isinstance(tensor, torch.nn.Parameter),
+        "shape": list(tensor.shape),
+        "range": [flat.numel(), low, high],
+        "sample": digest(sample),
+    }
