@@ -207,13 +207,13 @@ class Reference:
         changed = [
             i for i, (old, new) in pairs if old is not new and not same_bytes(raw_bytes(old), raw_bytes(new))
         ]
-        returned = {(tensor.data_ptr(), tensor.numel()) for tensor in tensors_in(outputs)}
         descriptions = {path: describe(leaf) for path, leaf in outputs.items()}
         for path, description in descriptions.items():
             if description["kind"] not in ("tensor", "scalar", "empty list"):
                 raise TypeError(f"{path} is a {description['kind']}; return dense tensors or numbers")
             if missing := missing_gradient(path, description):
                 raise ValueError(f"{missing}; {_STEADY_GRADIENTS}")
+        returned = {(tensor.data_ptr(), tensor.numel()) for tensor in tensors_in(outputs)}
         values = outputs | {f"input {i}": after[i] for i in changed}
         return Expectation(
             trial=trial,

@@ -61,7 +61,7 @@ def _draw_stressed(reference: Reference, trial: Trial, model: object) -> list[An
 
 
 def _stressed(reference: Reference, inputs: list[Any], stress: str) -> list[Any] | None:
-    """Gradients are linear in the upstream ones, so those get only spikes, which show a term left out."""
+    """Gradients are linear in the upstream ones, so scaling those would show nothing. They get spikes."""
     count = len(inputs) - reference.setup.backward
     domains = _domains(reference, count)
     if reference.setup.backward and stress == "spikes":
