@@ -11,6 +11,7 @@ from typing import Any
 from harness.core.wire import Message
 from harness.runtime.models import Setup, line_in
 from harness.runtime.trees import tensors_in
+from harness.runtime.weights import named_weights
 from harness.worker import triton_support
 from harness.worker.candidate import import_model_class
 from harness.worker.extensions import BuildFailure, Extensions
@@ -52,7 +53,9 @@ class Rehearsal:
             reference = setup.load_reference()
             inputs = setup.make_inputs(reference, setup.seed)
             elements = sum(tensor.numel() for tensor in tensors_in(inputs))
-            setup.make_model(reference, self._model_class)(*inputs)
+            model = setup.make_model(reference, self._model_class)
+            elements += sum(weight.numel() for weight in named_weights(model).values())
+            model(*inputs)
             finished = True
         except Exception as error:
             from_compiler = isinstance(error, BuildFailure) or triton_support.is_compile_error(error)

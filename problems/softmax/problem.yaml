@@ -4,6 +4,7 @@ shapes:
   - {rows: 4096, cols: 1024}
   - {rows: 4096, cols: 4096}
   - {rows: 4096, cols: 12672}
+  - {rows: 48, cols: 1048576}
 dtypes: [float32]
 sweep:
   rows: 4096

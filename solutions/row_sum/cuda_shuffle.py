@@ -2,7 +2,8 @@
 
 Reading x once bounds the sum. Each thread issues several 16-byte loads before it adds any, which keeps
 the memory bus full. Shuffles add a warp's sums in registers, and only one value a warp goes through
-shared memory. Rows that are not 16-byte aligned use 4-byte loads.
+shared memory. Rows that are not 16-byte aligned use 4-byte loads. A very long row is split among blocks,
+since a few rows would leave most of the GPU idle, and the sums of its parts are summed in turn.
 """
 
 from torch import nn
@@ -14,6 +15,7 @@ CUDA_SOURCE = r"""
 
 constexpr int MAX_WARPS = 16;
 constexpr int IN_FLIGHT = 4;  // loads that a thread issues together
+constexpr int PART = 16384;
 
 __device__ float sum_of(float value) { return value; }
 __device__ float sum_of(float4 value) { return (value.x + value.y) + (value.z + value.w); }
@@ -24,12 +26,13 @@ __device__ float warp_sum(float value) {
     return value;
 }
 
-// A Pack is a float4 or a float, and a row is `packs` of them.
+// A Pack is a float4 or a float, and a row is `packs` of them. The grid's y counts a row's parts.
 template <typename Pack>
 __global__ void sum_rows(const Pack* __restrict__ x, float* __restrict__ out, int64_t packs) {
     x += blockIdx.x * packs;
     float total = 0.0f;
-    for (int64_t first = threadIdx.x; first < packs; first += IN_FLIGHT * blockDim.x) {
+    const int64_t step = IN_FLIGHT * blockDim.x;
+    for (int64_t first = blockIdx.y * step + threadIdx.x; first < packs; first += gridDim.y * step) {
         Pack loaded[IN_FLIGHT] = {};
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k) {
@@ -46,14 +49,14 @@ __global__ void sum_rows(const Pack* __restrict__ x, float* __restrict__ out, in
     __syncthreads();
     if (threadIdx.x >= 32) return;
     total = warp_sum(threadIdx.x < blockDim.x / 32 ? of_warp[threadIdx.x] : 0.0f);
-    if (threadIdx.x == 0) out[blockIdx.x] = total;
+    if (threadIdx.x == 0) out[int64_t(blockIdx.x) * gridDim.y + blockIdx.y] = total;
 }
 
 template <typename Pack>
-void launch(const float* x, float* out, int rows, int64_t packs) {
+void launch(const float* x, float* out, dim3 grid, int64_t packs) {
     int warps = 1;
     while (warps < MAX_WARPS && warps * 32 * IN_FLIGHT < packs) warps *= 2;
-    sum_rows<<<rows, 32 * warps, 0, c10::cuda::getCurrentCUDAStream()>>>(
+    sum_rows<<<grid, 32 * warps, 0, c10::cuda::getCurrentCUDAStream()>>>(
         reinterpret_cast<const Pack*>(x), out, packs);
 }
 
@@ -61,17 +64,18 @@ torch::Tensor row_sum(torch::Tensor x) {
     TORCH_CHECK(x.is_cuda() && x.dim() == 2, "x must be a matrix on the GPU");
     TORCH_CHECK(x.size(0) <= 0x7fffffff, "x has more rows than a grid has blocks");
     const int64_t rows = x.size(0), cols = x.size(1);
-    auto out = torch::empty({rows}, x.options());
+    const int64_t parts = cols < 2 * PART ? 1 : cols / PART < 1024 ? cols / PART : 1024;
+    auto out = torch::empty({rows * parts}, x.options());
     if (rows == 0) return out;
 
     const float* from = x.data_ptr<float>();
     if (cols % 4 == 0 && reinterpret_cast<size_t>(from) % 16 == 0) {
-        launch<float4>(from, out.data_ptr<float>(), rows, cols / 4);
+        launch<float4>(from, out.data_ptr<float>(), dim3(rows, parts), cols / 4);
     } else {
-        launch<float>(from, out.data_ptr<float>(), rows, cols);
+        launch<float>(from, out.data_ptr<float>(), dim3(rows, parts), cols);
     }
     C10_CUDA_KERNEL_LAUNCH_CHECK();
-    return out;
+    return parts == 1 ? out : row_sum(out.view({rows, parts}));
 }
 """
 

@@ -2,7 +2,10 @@
 
 Memory bounds softmax: at best it reads and writes each element once, as a copy does. Each thread
 issues all its 16-byte loads at once and keeps the values in registers through both reductions, so
-nothing is read twice. Unaligned rows use 4-byte accesses; rows too long for registers take three passes.
+nothing is read twice. Unaligned rows use 4-byte accesses.
+
+A row too long for one block is held by many, which tell each other their maxima and sums through global
+memory. So it too is read once. Only a row too long for the whole GPU's registers takes three passes.
 """
 
 from torch import nn
@@ -11,9 +14,12 @@ from torch.utils.cpp_extension import load_inline
 CUDA_SOURCE = r"""
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
+#include <float.h>
 #include <math.h>
 
 constexpr int MAX_THREADS = 1024;
+constexpr int PART_THREADS = 256;
+constexpr int PART_HELD = 8;
 
 template <int WIDTH>
 struct alignas(4 * WIDTH) Pack {
@@ -36,7 +42,7 @@ __device__ float warp_reduce(float value) {
     return value;
 }
 
-// Every thread gets the result. Each Op has its own shared array, so a kernel that uses each Op once
+// Every thread gets the result. Each Op has its own shared array, so a kernel that uses them by turns
 // needs no second barrier.
 template <typename Op>
 __device__ float block_reduce(float value) {
@@ -88,6 +94,52 @@ softmax_in_registers(const Pack<WIDTH>* __restrict__ x, Pack<WIDTH>* __restrict_
     }
 }
 
+// A block holds one part of a row. It posts its maximum and sum in one word of `posts`, which start as
+// zeros, and waits for the row's other parts. Blocks start in order, so these are running or next.
+template <int WIDTH>
+__global__ void __launch_bounds__(PART_THREADS) softmax_in_parts(
+    const Pack<WIDTH>* __restrict__ x, Pack<WIDTH>* __restrict__ out, volatile uint64_t* posts, int packs,
+    int parts) {
+    constexpr int HELD = PART_HELD * 4 / WIDTH;
+    const int64_t row = blockIdx.x / parts;
+    const int first = blockIdx.x % parts * HELD * PART_THREADS + threadIdx.x;
+    x += row * packs + first;
+    out += row * packs + first;
+
+    Pack<WIDTH> held[HELD];
+#pragma unroll
+    for (int k = 0; k < HELD; ++k) {
+        for (float& value : held[k].at) value = -INFINITY;
+        if (first + k * PART_THREADS < packs) held[k] = x[k * PART_THREADS];
+    }
+    float own = -FLT_MAX, total = 0.0f;  // finite, since -inf less -inf is NaN
+#pragma unroll
+    for (int k = 0; k < HELD; ++k) {
+        for (float value : held[k].at) own = fmaxf(own, value);
+    }
+    own = block_reduce<Max>(own);
+#pragma unroll
+    for (int k = 0; k < HELD; ++k) {
+        for (float& value : held[k].at) total += value = __expf(value - own);
+    }
+    total = block_reduce<Sum>(total);
+    if (threadIdx.x == 0) posts[blockIdx.x] = uint64_t(__float_as_uint(own)) << 32 | __float_as_uint(total);
+
+    float largest = -FLT_MAX, sum = 0.0f;
+    if (threadIdx.x < parts) {
+        uint64_t post;
+        while (!(post = posts[row * parts + threadIdx.x])) __nanosleep(100);
+        largest = __uint_as_float(post >> 32), sum = __uint_as_float(post);
+    }
+    const float top = block_reduce<Max>(largest);
+    const float scale = __expf(own - top) / block_reduce<Sum>(sum * __expf(largest - top));
+#pragma unroll
+    for (int k = 0; k < HELD; ++k) {
+        for (float& value : held[k].at) value *= scale;
+        if (first + k * PART_THREADS < packs) out[k * PART_THREADS] = held[k];
+    }
+}
+
 __global__ void __launch_bounds__(MAX_THREADS)
 softmax_in_passes(const float* __restrict__ x, float* __restrict__ out, int64_t cols) {
     x += blockIdx.x * cols;
@@ -107,6 +159,26 @@ void launch_in_registers(const float* x, float* out, int rows, int packs) {
         reinterpret_cast<const Pack<WIDTH>*>(x), reinterpret_cast<Pack<WIDTH>*>(out), packs);
 }
 
+// A row's parts wait for each other, so they must all fit the GPU at once.
+template <int WIDTH>
+void launch_long(const float* x, float* out, int rows, int64_t cols) {
+    cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+    constexpr int PART = 4 * PART_HELD * PART_THREADS;
+    const int64_t parts = (cols + PART - 1) / PART;
+    int device, processors, resident;
+    cudaGetDevice(&device);
+    cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, softmax_in_parts<WIDTH>, PART_THREADS, 0);
+    if (parts > PART_THREADS || parts > processors * resident) {
+        softmax_in_passes<<<rows, MAX_THREADS, 0, stream>>>(x, out, cols);
+        return;
+    }
+    auto posts = torch::zeros({rows, parts}, torch::dtype(torch::kInt64).device(torch::kCUDA));
+    softmax_in_parts<<<rows * parts, PART_THREADS, 0, stream>>>(
+        reinterpret_cast<const Pack<WIDTH>*>(x), reinterpret_cast<Pack<WIDTH>*>(out),
+        static_cast<uint64_t*>(posts.data_ptr()), cols / WIDTH, parts);
+}
+
 // Longer rows put more in each thread, so that blocks stay small and several share a multiprocessor:
 // one loads while another reduces.
 template <int WIDTH>
@@ -119,7 +191,7 @@ void launch(const float* x, float* out, int rows, int64_t cols) {
     } else if (packs <= 8 * MAX_THREADS) {
         launch_in_registers<WIDTH, 8>(x, out, rows, packs);
     } else {
-        softmax_in_passes<<<rows, MAX_THREADS, 0, c10::cuda::getCurrentCUDAStream()>>>(x, out, cols);
+        launch_long<WIDTH>(x, out, rows, cols);
     }
 }
 

@@ -2,7 +2,8 @@
 
 Memory bounds softmax: at best it reads and writes each element once, as a copy does. The block is the
 next power of two, so the row stays in registers from the load to the store, and the warps grow with
-the block so that no thread holds too much. Rows too long for registers take three passes.
+the block so that no thread holds too much. A row too long for registers is split among many programs,
+and read twice: for the maxima and sums of its parts, and to scale them.
 """
 
 import torch
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import nn
 
 MAX_BLOCK = 32768
-PASS_BLOCK = 4096
+PART = 8192
 
 
 @triton.jit
@@ -25,26 +26,26 @@ def softmax_in_registers(x, out, cols, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def softmax_in_passes(x, out, COLS: tl.constexpr, BLOCK: tl.constexpr):
-    start = tl.program_id(0).to(tl.int64) * COLS
-    lanes = tl.arange(0, BLOCK)
+def measure_parts(x, maxima, sums, cols, parts, BLOCK: tl.constexpr):
+    program = tl.program_id(0).to(tl.int64)
+    col = program % parts * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + program // parts * cols + col, mask=col < cols, other=-float("inf")).to(tl.float32)
+    largest = tl.maximum(tl.max(values, axis=0), -3e38)  # finite, since -inf less -inf is NaN
+    tl.store(maxima + program, largest)
+    tl.store(sums + program, tl.sum(tl.exp(values - largest), axis=0))
 
-    maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
-    for first in range(0, COLS, BLOCK):
-        col = first + lanes
-        maxima = tl.maximum(maxima, tl.load(x + start + col, mask=col < COLS, other=-float("inf")))
-    largest = tl.max(maxima, axis=0)
 
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, COLS, BLOCK):
-        col = first + lanes
-        sums += tl.exp(tl.load(x + start + col, mask=col < COLS, other=-float("inf")) - largest)
-    scale = 1.0 / tl.sum(sums, axis=0)
-
-    for first in range(0, COLS, BLOCK):
-        col = first + lanes
-        part = tl.load(x + start + col, mask=col < COLS, other=-float("inf"))
-        tl.store(out + start + col, tl.exp(part - largest) * scale, mask=col < COLS)
+@triton.jit
+def scale_parts(x, maxima, sums, out, cols, parts, BLOCK: tl.constexpr, PARTS: tl.constexpr):
+    program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the last ones read are still in L2
+    row, part = program // parts, tl.arange(0, PARTS)
+    col = program % parts * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * cols + col, mask=col < cols).to(tl.float32)
+    tops = tl.load(maxima + row * parts + part, mask=part < parts, other=-float("inf"))
+    largest = tl.max(tops, axis=0)
+    shares = tl.load(sums + row * parts + part, mask=part < parts, other=0.0) * tl.exp(tops - largest)
+    scale = 1.0 / tl.sum(shares, axis=0)
+    tl.store(out + row * cols + col, tl.exp(values - largest) * scale, mask=col < cols)
 
 
 class ModelNew(nn.Module):
@@ -57,5 +58,10 @@ class ModelNew(nn.Module):
             warps = min(max(block // 256, 1), 16)
             softmax_in_registers[(rows,)](x, out, cols, BLOCK=block, num_warps=warps)
         else:
-            softmax_in_passes[(rows,)](x, out, COLS=cols, BLOCK=PASS_BLOCK, num_warps=16)
+            parts = triton.cdiv(cols, PART)
+            grid, (maxima, sums) = (rows * parts,), x.new_empty(2, rows * parts, dtype=torch.float32)
+            measure_parts[grid](x, maxima, sums, cols, parts, PART, num_warps=8)
+            scale_parts[grid](
+                x, maxima, sums, out, cols, parts, PART, triton.next_power_of_2(parts), num_warps=8
+            )
         return out
