@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.config import check_settings
-from harness.core.errors import KernelgaugeError, UsageError, suggest
+from harness.core.errors import KernelgaugeError, MachineError, UsageError, suggest
+from harness.core.profile import Profile
 from harness.core.records import Candidate
 from harness.core.result import Result
 from harness.core.settings import Settings
@@ -17,9 +18,9 @@ from harness.discover.backend import guess_file_backend
 from harness.discover.scripts import script_candidate
 from harness.discover.tree import Tree
 from harness.discover.workspace import Workspace, load_config, results_folder
-from harness.engine import pipeline
+from harness.engine import pipeline, profiling
 from harness.engine.events import Event
-from harness.store.run_folder import RunFolder, dated_runs, new_dated_folder, prune
+from harness.store.run_folder import RunFolder, dated_runs, new_dated_folder, prune, stored_record
 from harness.system.gpus import choose_gpu
 from harness.system.paths import cache_root
 
@@ -84,6 +85,7 @@ class Request:
     axes: Mapping[str, list[int]] | None = None  # only for a sweep
     tree: Tree | None = None
     solutions: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()  # only for a profile
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,20 @@ class Run:
     resumed: bool = False
 
     def execute(self, on_event: Callable[[Event], None]) -> None:
-        """However this ends, the finished rows are kept and the folder is unlocked."""
-        try:
+        with self._closing():
             pipeline.run(self.candidates, self.workspace.settings, self.folder, on_event)
+
+    def profile(
+        self, on_event: Callable[[Event], None], ncu: bool
+    ) -> tuple[list[Profile], MachineError | None]:
+        with self._closing():
+            return profiling.run(self.candidates[0], self.workspace.settings, self.folder, on_event, ncu)
+
+    @contextlib.contextmanager
+    def _closing(self) -> Iterator[None]:
+        """However the block ends, the finished rows are kept and the folder is unlocked."""
+        try:
+            yield
         except BaseException as error:
             if isinstance(error, KernelgaugeError) and not self.resumed and len(self.folder) == 0:
                 self.folder.discard()
@@ -118,6 +131,8 @@ def open_run(request: Request) -> Run:
     )
     request = _anchored(request, workspace)
     candidates = _select(request, workspace)
+    if request.command == "profile":
+        candidates = [_select_for_profile(request, candidates)]
     path = request.output or new_dated_folder(_default_parent(request))
     command = _describe(request, workspace, candidates)
     folder = RunFolder.create(path.absolute(), command, asdict(workspace.settings))
@@ -127,6 +142,8 @@ def open_run(request: Request) -> Run:
 
 
 def _default_parent(request: Request) -> Path:
+    if request.command == "profile":  # apart, or `report` would take it for the newest run
+        return results_folder(request.root) / "profiles"
     return cache_root() / "checks" if request.command == "check" else results_folder(request.root)
 
 
@@ -186,6 +203,26 @@ def _select_for_sweep(targets: tuple[str, ...], workspace: Workspace) -> list[Ca
     if choose_gpu(workspace.settings.device):
         candidates = [each for each in candidates if guess_file_backend(each.path) != "cpp"] or candidates
     return candidates + ([] if workspace.settings.baselines else workspace.baselines(problem))
+
+
+def _select_for_profile(request: Request, candidates: list[Candidate]) -> Candidate:
+    """The one solution, with only the cases that were asked for."""
+    candidates = [each for each in candidates if each.role == "candidate"]
+    if len(candidates) > 1:
+        prefix = "" if request.reference else f"{candidates[0].problem.name}/"
+        hint = f"Name one, such as {', '.join(prefix + each.name for each in candidates[:4])}."
+        raise UsageError(
+            f"'{request.targets[0]}' holds {len(candidates)} solutions; a profile is of one.", hint
+        )
+    problem = candidates[0].problem
+    names = [case.name for case in problem.cases]
+    for name in request.cases:
+        if name not in names:
+            raise UsageError(f"{problem.name} has no case '{name}'.", f"Choose from: {', '.join(names)}.")
+    if request.output and stored_record(request.output):
+        raise UsageError(f"{request.output} already holds a run.", "Name another folder with -o.")
+    cases = tuple(case for case in problem.cases if case.name in (request.cases or names))
+    return replace(candidates[0], problem=replace(problem, cases=cases))
 
 
 def _describe(request: Request, workspace: Workspace, candidates: list[Candidate]) -> dict[str, Any]:

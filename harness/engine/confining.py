@@ -1,19 +1,24 @@
 """A run's confinement: what is applied to whom, and what is given up where CUDA needs it."""
 
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.core.profile import NCU_VARIABLE
 from harness.system import landlock
+from harness.system.confinement import NAMESPACES
 from harness.system.probing import Confinement, observe, strongest, subsets
 from harness.system.processes import ForkServer, Wrapper
 
-HOST, GPU, SANITIZER = "Python", "CUDA", "compute-sanitizer"
+HOST, GPU, SANITIZER, NCU = "Python", "CUDA", "compute-sanitizer", "Nsight Compute"
 
 
 def user_of(device: str, wrapper: Wrapper | None) -> str:
-    return SANITIZER if wrapper else GPU if device == "cuda" else HOST
+    if wrapper:
+        return NCU if NCU_VARIABLE in wrapper.env else SANITIZER
+    return GPU if device == "cuda" else HOST
 
 
 class Confiner:
@@ -32,6 +37,12 @@ class Confiner:
         """None when the `confine` setting is off."""
         return self._loosened.get(user, self._offered).parts if self._enabled else None
 
+    def keep_privileges(self, user: str) -> None:
+        """In a user namespace root lacks the rights that reading the GPU's counters takes."""
+        if os.geteuid() == 0 and NAMESPACES in (parts := self.parts(user) or ()):
+            left = tuple(part for part in parts if part != NAMESPACES)
+            self._loosened[user] = observe(self._server, self._scratch, left) or Confinement()
+
     def settle(self, user: str) -> None:
         """A worker has started. Later failures are not confinement's, and a candidate may cause them."""
         self._settled.add(user)
@@ -46,8 +57,9 @@ class Confiner:
             if user in self._settled or not self._offered.parts:
                 return user in self._loosened
             self._settled.add(user)
-            parts = next((parts for parts in subsets(self._offered.parts) if starts(parts)), None)
-            if parts is not None and parts != self._offered.parts:
+            tried = self._loosened.get(user, self._offered).parts
+            parts = next((parts for parts in subsets(tried) if starts(parts)), None)
+            if parts is not None and parts != tried:
                 self._loosened[user] = observe(self._server, self._scratch, parts) or Confinement()
             return parts is not None
 
@@ -69,5 +81,6 @@ class Confiner:
             notes.append(f"candidates can reach {reach}: this machine gives no user namespaces")
         for user, left in self._loosened.items():
             dropped = " and ".join(part for part in self._offered.parts if part not in left.parts)
-            notes.append(f"{user} does not start under {dropped} here, so its workers run without")
+            fails = "may not read the GPU's counters" if user == NCU else "does not start"
+            notes.append(f"{user} {fails} under {dropped} here, so its workers run without")
         return notes

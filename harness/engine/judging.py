@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from harness.core.kernelbench import PROTOCOL
@@ -12,15 +13,17 @@ from harness.core.records import Case
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.core.wire import Channel, ChannelClosed, Message
+from harness.engine import ncu
 from harness.engine.job import Job, Worker
 from harness.engine.lenient import lenient_fields
+from harness.engine.profiled_job import ProfiledJob
 from harness.engine.sanitizing import sanitize
 from harness.engine.scripting import run_script
 from harness.engine.session import Session
 from harness.system.processes import Child, describe_exit
 
 _GRACE_S = 30
-_SANITIZER_SLOWDOWN = 10
+_TOOL_SLOWDOWN = 10
 
 
 class Judge:
@@ -70,6 +73,8 @@ class Judge:
                     worker, loaded = None, False
                 if job.candidate.problem.settings.sanitize and Status(fields["status"]).may_be_timed:
                     fields = self._sanitized(job, case, fields)
+                if isinstance(job, ProfiledJob) and Status(fields["status"]).may_be_timed:
+                    self._count(job, case)
                 fields = self._with_lenient(job, case, fields)
                 yield case, fields | {"judge_s": time.monotonic() - started}
         finally:
@@ -78,7 +83,7 @@ class Judge:
 
     def audit(self, job: Job, case: Case) -> dict[str, Any]:
         try:
-            while "leave_out" in (found := self._converse(job, case, None, loaded=True, once=False)):
+            while "leave_out" in (found := self._converse(job, case, None, loaded=True)):
                 pass
         except Finding as finding:
             found = finding.to_fields()
@@ -102,21 +107,26 @@ class Judge:
         return fields | lenient_fields(fields, case, problem.settings, judge_again)
 
     def _sanitized(self, job: Job, case: Case, fields: dict[str, Any]) -> dict[str, Any]:
-        def judge_once(worker: Worker) -> dict[str, Any]:
-            try:
-                return self._converse(job, case, worker, loaded=False, once=True)
-            except Finding:
-                self.close()
-                raise
-
-        finding = sanitize(job, case, self._session, judge_once)
+        finding = sanitize(job, case, self._session, partial(self._once, job, case, "check"))
         return finding.to_fields() | {"phase": "sanitize"} if finding else fields
+
+    def _count(self, job: ProfiledJob, case: Case) -> None:
+        """A failure would only repeat itself in the next case."""
+        if job.ncu and not job.ncu_failure and case.name in job.recorded:
+            ncu.count(job, case, self._session, partial(self._once, job, case, "count"))
+
+    def _once(self, job: Job, case: Case, purpose: str, worker: Worker) -> dict[str, Any]:
+        try:
+            return self._converse(job, case, worker, loaded=False, once=purpose)
+        except Finding:
+            self.close()
+            raise
 
     def _row(self, job: Job, case: Case, worker: Worker, loaded: bool) -> dict[str, Any]:
         try:
             if not loaded:
                 worker.await_ready()
-            fields = self._converse(job, case, worker, loaded, once=False)
+            fields = self._converse(job, case, worker, loaded)
             if "leave_out" in fields or Status(fields["status"]).may_be_timed:
                 return fields
             finding = Finding.from_fields(fields)
@@ -129,12 +139,13 @@ class Judge:
             job.settle_all(finding)
         return finding.to_fields()
 
-    def _converse(self, job: Job, case: Case, worker: Worker | None, loaded: bool, once: bool) -> Message:
+    def _converse(self, job: Job, case: Case, worker: Worker | None, loaded: bool, once: str = "") -> Message:
+        """`once` is `check` or `count`, for a worker that runs under a tool and is not timed."""
         child, channel = self.start()
         problem = job.candidate.problem
         settings = problem.settings
         if once:
-            settings = replace(settings, timeout=_SANITIZER_SLOWDOWN * settings.timeout)
+            settings = replace(settings, timeout=_TOOL_SLOWDOWN * settings.timeout)
         request = {
             "load": None if loaded else job.load_request(self._session),
             "setup": job.setup(case, self._device),
@@ -146,6 +157,7 @@ class Judge:
             "formulas": problem.formulas,
             "worker_pid": worker and worker.pid,
             "once": once,
+            "profile": isinstance(job, ProfiledJob),
             "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }
         patience_s, turn = settings.timeout + _GRACE_S, "reference"
@@ -157,6 +169,8 @@ class Judge:
                 turn = message.get("turn", turn)
             if trace := message["row"].pop("trace", None):
                 job.log.append(f"[{case.name}] {trace}")
+            if (recorded := message["row"].pop("profile", None)) and isinstance(job, ProfiledJob):
+                job.recorded.setdefault(case.name, recorded)
             if stress := message["row"].get("leave_out"):
                 self._left_out.setdefault((problem.content_hash, case.name), []).append(stress)
                 self.close()

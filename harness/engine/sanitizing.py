@@ -39,18 +39,24 @@ def _check(tool: str, job: Job, case: Case, session: Session, judge_row: JudgeRo
         command = [session.sanitizer, f"--tool={tool}", f"--log-file={report.replace('%', '%%')}", *_OPTIONS]
         command += [f"--kernel-name-exclude=kns={part}" for part in _LIBRARY_KERNELS]
         wrapper = Wrapper(command, _TOOLS[tool] | {"KERNELGAUGE_SANITIZER": tool})
-        with contextlib.closing(Worker(session, job, "cuda", wrapper)) as worker:
-            try:
-                worker.await_ready()
-                row = judge_row(worker)
-            except Finding as finding:
-                row = finding.to_fields()
-            worker.finish(_EXIT_TIMEOUT_S)
+        row = judge_wrapped(job, session, wrapper, judge_row)
         output = ""
         with contextlib.suppress(OSError), open(report, errors="replace") as file:
             output = file.read(_MAX_REPORT_BYTES)
     job.log.append(f"$ compute-sanitizer --tool={tool}  # {case.name}\n{output[:LOG_TAIL_BYTES]}")
     return conclude(tool, output, row, Code(job.candidate.path.name, job.source, job.compiled))
+
+
+def judge_wrapped(job: Job, session: Session, wrapper: Wrapper, judge_row: JudgeRow) -> dict[str, Any]:
+    """The row of a new worker under `wrapper`, which has written all its files by the time this returns."""
+    with contextlib.closing(Worker(session, job, "cuda", wrapper)) as worker:
+        try:
+            worker.await_ready()
+            row = judge_row(worker)
+        except Finding as finding:
+            row = finding.to_fields()
+        worker.finish(_EXIT_TIMEOUT_S)
+    return row
 
 
 def conclude(tool: str, output: str, row: dict[str, Any], code: Code) -> Finding | None:

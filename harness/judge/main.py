@@ -110,9 +110,9 @@ class _Judge:
         exchange = Exchange(link, reference, job["worker_pid"])
         try:
             if job["once"]:
-                return Row(exchange).check_once()
+                return Row(exchange).check_once(counted=job["once"] == "count")
             fields = Row(exchange).judge(
-                job["interpreted"], job["baseline"], job["may_tune"], job["formulas"]
+                job["interpreted"], job["baseline"], job["may_tune"], job["formulas"], job["profile"]
             )
         except Finding as finding:
             if finding.status is not Status.INCORRECT:

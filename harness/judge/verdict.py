@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.core.profile import read_recording
 from harness.core.result import ALLOWED, Finding, Status
 from harness.core.text import printable
 from harness.core.wire import Message
@@ -41,7 +42,12 @@ class Row:
         self._notes: list[str] = []
 
     def judge(
-        self, interpreted: bool, baseline: bool, may_tune: bool, formulas: Mapping[str, str]
+        self,
+        interpreted: bool,
+        baseline: bool,
+        may_tune: bool,
+        formulas: Mapping[str, str],
+        profile: bool = False,
     ) -> dict[str, Any]:
         """The fields of a row that is right on the problem's own inputs; anything else raises Finding."""
         fields: dict[str, Any] = {"status": Status.PASS.value}
@@ -62,6 +68,8 @@ class Row:
         elif self._settings.timing:
             self._link.allow(self._settings.timeout)
             timing = time_both(self._exchange, last, formulas, self._construct)
+        if profile and self._reference.setup.device == "cuda":
+            fields["profile"] = self._profile(last)
         if not baseline:
             self._link.allow(self._settings.timeout)
             if self._reference.stateful:  # timing called the two a different number of times
@@ -74,10 +82,26 @@ class Row:
             timing = ruled_out(timing["time_us"], _UNJOINED)
         return timing | fields | {"message": message or None}
 
-    def check_once(self) -> dict[str, Any]:
-        """One plain call, for a worker that runs under a sanitizer."""
+    def check_once(self, counted: bool = False) -> dict[str, Any]:
+        """One plain call, for a worker that runs under a tool. One that is `counted` comes after it, warm."""
         self._check_first_call()
+        if counted:
+            self._exchange.stage(self._reference.expect(Trial(self._settings.seed)))
+            self._exchange.ask("profile", {"do": "call_counted"})
         return {"status": Status.PASS.value}
+
+    def _profile(self, trial: Trial) -> Message:
+        """What the GPU runs in a call. No verdict rests on it."""
+        self._link.allow(self._settings.timeout)
+        self._exchange.stage(self._reference.expect(trial))
+        request = {"do": "profile", "warm_l2": self._settings.warm_l2, "restore": self._reference.in_place}
+        reply = self._exchange.ask("profile", request)
+        try:
+            recording = asdict(read_recording(reply["recording"])) if "recording" in reply else None
+        except ValueError as error:
+            raise self._link.nonsense(str(error)) from None
+        notes = [printable(str(note), 300) for note in self._link.read(reply, "notes", list)[:4]]
+        return {"recording": recording, "notes": notes}
 
     def _check_own_inputs(self, interpreted: bool) -> float:
         """No trial outlives its turn, since two trials of a large case may not fit the GPU together."""

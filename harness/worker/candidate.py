@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core.profile import NCU_VARIABLE
 from harness.core.result import Finding, Status
 from harness.core.wire import Channel, Message
 from harness.runtime.arena import Arena
@@ -23,7 +24,7 @@ from harness.runtime.timer import Timer, launches_us
 from harness.runtime.trees import clone_exactly, decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, summarise
 from harness.stats import faster_half
-from harness.worker import kernels, triton_support
+from harness.worker import cupti, kernels, profiler, resources, triton_support
 from harness.worker.extensions import Extensions
 from harness.worker.faults import classify
 from harness.worker.guards import GuardedMemory
@@ -65,6 +66,7 @@ class CandidateRunner:
         self._arena: Arena | None = None
         self._timer: Timer | None = None
         self._bank: Bank | None = None
+        self._rehearsal: Any = None
 
     def load(self, request: Message) -> Message:
         self._set_up(request)
@@ -109,6 +111,9 @@ class CandidateRunner:
 
     def attach(self, request: Message) -> Message:
         self.release(request)
+        if request["on_gpu"] and os.environ.get(NCU_VARIABLE):
+            os.close(self._channel.take_fds()[0])
+            return {"refused": "Nsight Compute saves and restores memory, which must be this process's own"}
         try:
             self._arena = Arena(request["size"], self._device, self._channel.take_fds()[0], request["on_gpu"])
         except DriverError as error:
@@ -156,6 +161,42 @@ class CandidateRunner:
         caught = [*self._extensions.failures, *self._triton_failures]
         failed = classify(caught[0], self._path, False, []).to_fields() if caught else None
         return reply | asdict(trace) | {"failed_build": failed}
+
+    def profile(self, request: Message) -> Message:
+        return profiler.record(
+            self._model, self._receive(request["layout"]), request, self._extensions.libraries
+        )
+
+    def call_counted(self, request: Message) -> Message:
+        """The only call that Nsight Compute looks at."""
+        inputs = self._receive(request["layout"])
+        torch.cuda.synchronize()
+        with torch.cuda.profiler.profile():
+            self._run(inputs)
+            torch.cuda.synchronize()
+        return {}
+
+    def list_kernels(self, request: Message) -> Message:
+        """With no GPU: the kernels in `libraries`, and those of Triton's that a call in `setup` launches."""
+        from harness.worker.rehearsal import Rehearsal  # which imports this module
+
+        capability, found, notes = request["capability"], [], []
+        try:
+            for library in request["libraries"]:
+                found += resources.compiled_kernels(library, capability)
+            if request["setup"]:
+                if not self._rehearsal:
+                    self._rehearsal = Rehearsal(self._extensions)
+                    self._rehearsal.load(request)
+                with resources.triton_launches() as launched:
+                    if not self._rehearsal.rehearse(request)["finished"]:
+                        notes.append(
+                            "the call cannot be followed to its end without values, so kernels may be missing"
+                        )
+                found += [resources.triton_kernel(*each, capability) for each in launched.items()]
+        except cupti.Unavailable as error:
+            notes.append(f"its compiled kernels could not be listed: {error}")
+        return {"launches": [asdict(each) for each in found], "notes": notes}
 
     def repeat(self, request: Message) -> Message:
         """Repeats the last call, and delivers the outputs furthest from those, if any differ."""

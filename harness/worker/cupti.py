@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,13 @@ import torch
 _MEMCPY, _MEMSET, _CONCURRENT_KERNEL = _KINDS = (1, 2, 10)
 _START, _END, _NAME = 16, 24, 104
 _STREAM = {_MEMCPY: 40, _MEMSET: 40, _CONCURRENT_KERNEL: 48}
+_COPY_KIND, _REGISTERS, _BYTES, _GRID = (
+    4,
+    6,
+    8,
+    52,
+)  # the block and both kinds of shared memory follow the grid
+_DIRECTIONS = {1: " to the GPU", 2: " to the host", 8: " on the GPU"}
 _FLUSH_FORCED = 1
 _KNOWN_LIBRARIES = ("libcupti.so.12", "libcupti.so.13")
 _BUFFER_BYTES = 8 * 2**20
@@ -24,11 +32,22 @@ class Unavailable(Exception):
     """Says why nothing can be recorded."""
 
 
+class Shape(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    static_shared_bytes: int
+    dynamic_shared_bytes: int
+    registers: int
+
+
 class Activity(NamedTuple):
     kernel: str | None  # the mangled name; None for a copy or a fill
     nanoseconds: int
     start: int
     stream: int
+    shape: Shape | None = None
+    transfer: str = ""  # what it is, if it is no kernel
+    moved_bytes: int = 0
 
 
 class Recorder:
@@ -64,6 +83,12 @@ class Recorder:
         if dropped.value:
             raise Unavailable(f"CUPTI dropped {dropped.value} records")
         return activities
+
+    def now(self) -> int:
+        """The host's time, on the clock of the activities."""
+        nanoseconds = ctypes.c_uint64()
+        self._call("cuptiGetTimestamp", ctypes.byref(nanoseconds))
+        return nanoseconds.value
 
     def stop(self) -> None:
         for kind in _KINDS:
@@ -104,9 +129,15 @@ def read_record(address: int) -> Activity | None:
     nanoseconds = max(end - start, 0) if start else 0  # CUPTI leaves 0 for a time that it does not know
     stream = ctypes.c_uint32.from_address(address + _STREAM[kind]).value
     if kind != _CONCURRENT_KERNEL:
-        return Activity(None, nanoseconds, start, stream)
+        direction = _DIRECTIONS.get(ctypes.c_uint8.from_address(address + _COPY_KIND).value, "")
+        transfer = "memset" if kind == _MEMSET else f"memcpy{direction}"
+        moved = ctypes.c_uint64.from_address(address + _BYTES).value
+        return Activity(None, nanoseconds, start, stream, None, transfer, moved)
+    sizes = struct.unpack("8i", ctypes.string_at(address + _GRID, 32))
+    registers = ctypes.c_uint16.from_address(address + _REGISTERS).value
+    shape = Shape(sizes[:3], sizes[3:6], sizes[6], sizes[7], registers)
     name = ctypes.c_char_p.from_address(address + _NAME).value or b""
-    return Activity(name.decode(errors="replace"), nanoseconds, start, stream)
+    return Activity(name.decode(errors="replace"), nanoseconds, start, stream, shape)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import functools
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ _OTHER_COMPILERS = ("cupy", "numba.cuda", "pycuda", "cutlass", "tilelang", "cuda
 _LIBRARY_KERNEL = re.compile(
     r"^_ZN\d*(2at|at_cuda)|cublas|cudnn|cutlass\d*Kernel|nvjet|xmma|^triton_[a-z]{3}_"
 )
+_LONGEST_LABEL = 60
+# What tells one of PyTorch's elementwise or reduction kernels from the next.
+_OPERATION = re.compile(r"\w*Functor\w*|\w+_kernel_(?:cuda|impl)\b|\w+Ops\b|\w+_functor\b")
 
 _compiled: set[str] = set()
 _jiterated: set[str] = set()
@@ -71,6 +74,13 @@ def attribute(activities: list[Activity], libraries: list[str]) -> tuple[list[st
     for activity in activities:
         times[activity.kernel or ""] += activity.nanoseconds
     names = [name for name, _ in times.most_common() if name]
+    if not (own := own_among(names, libraries)):
+        return [], 0.0
+    share = sum(times[name] for name in own) / times.total() if times.total() else None
+    return list(dict.fromkeys(readable(name) for name in names if name in own)), share
+
+
+def own_among(names: Collection[str], libraries: list[str]) -> set[str]:
     own = {name for name in names if name in _compiled or _jiterator_function(name) in _jiterated}
     for library in libraries:
         try:
@@ -83,9 +93,7 @@ def attribute(activities: list[Activity], libraries: list[str]) -> tuple[list[st
         other = next((module for module in _OTHER_COMPILERS if module in sys.modules), None)
         if other and not all(map(_LIBRARY_KERNEL.search, names)):
             raise Unavailable(f"kernels made with {other} cannot be told from a library's")
-        return [], 0.0
-    share = sum(times[name] for name in own) / times.total() if times.total() else None
-    return list(dict.fromkeys(readable(name) for name in names if name in own)), share
+    return own
 
 
 def _jiterator_function(kernel: str) -> str:
@@ -98,3 +106,13 @@ def readable(mangled: str) -> str:
     while removed:
         name, removed = re.subn(r"<[^<>]*>|\([^()]*\)", "", name)
     return name.strip().rpartition(" ")[2] or mangled
+
+
+def label(mangled: str) -> str:
+    """`readable`, with the template's arguments if they are short, or else the one that says most."""
+    name, whole = readable(mangled), _demangle(mangled).replace("(anonymous namespace)::", "")
+    rest, name = whole.partition(name)[2], name.removeprefix("at::native::")
+    if (match := re.match(r"(<.*>)\(", rest)) and len(name + match[1]) <= _LONGEST_LABEL:
+        return name + match[1]
+    operations = [each for each in _OPERATION.findall(rest) if not each.startswith("gpu_kernel")]
+    return f"{name}<{operations[-1]}>"[:200] if operations else name[:200]

@@ -1,0 +1,85 @@
+"""The `profile` command."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from harness.cli.options import json_option, judging_options, read_flags
+from harness.cli.output import emit, make_console, say, shorten
+
+if TYPE_CHECKING:
+    from harness.core.profile import Profile
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
+@click.option("--case", "cases", metavar="NAME", multiple=True, help="Only this case. Repeatable.")
+@click.option("--ncu", is_flag=True, help="Add Nsight Compute's main counters, and keep its report.")
+@judging_options
+@json_option
+def profile(targets: tuple[str, ...], cases: tuple[str, ...], ncu: bool, **options: Any) -> None:
+    """List a solution's kernels, say what bounds it, and write a trace.
+
+    SOLUTION is PROBLEM/NAME or a file. A loose file comes after its REFERENCE, as in `check`. The trace,
+    which ui.perfetto.dev opens, goes to results/profiles/<time>/ unless -o names a folder.
+    """
+    from harness.api import Request, open_run
+    from harness.cli.evaluation import exit_code
+    from harness.cli.progress import Display
+
+    if len(targets) > 2:
+        raise click.UsageError("Name one solution, or a reference and one candidate.")
+    request = Request(
+        command="profile",
+        reference=targets[0] if len(targets) == 2 else None,
+        targets=targets[-1:],
+        root=options["root"],
+        config=options["config"],
+        flags=read_flags(options),
+        output=options["output"],
+        cases=cases,
+    )
+    run = open_run(request)
+    with Display(as_json=False) as display:
+        profiles, ncu_failure = run.profile(display.on_event, ncu)
+    _write_traces(profiles, run.folder.path)
+    _show(profiles, run.folder.path, options["as_json"])
+    if ncu_failure:
+        raise ncu_failure
+    click.get_current_context().exit(exit_code(each.result for each in profiles))
+
+
+def _write_traces(profiles: "list[Profile]", folder: Path) -> None:
+    from harness.engine.profiling import file_stem
+    from harness.report.trace import chrome_trace
+
+    for each in profiles:
+        if each.recording:
+            each.trace = folder / f"{file_stem(each.result.case)}.trace.json"
+            title = "{}/{} [{}]".format(*each.result.key)
+            each.trace.write_text(json.dumps(chrome_trace(each.recording, title)))
+
+
+def _show(profiles: "list[Profile]", folder: Path, as_json: bool) -> None:
+    from harness.report.profile import profile_record, render_profiles
+    from harness.report.table import render_results
+
+    lines = "".join(json.dumps(profile_record(each)) + "\n" for each in profiles)
+    (folder / "profile.jsonl").write_text(lines)
+    if as_json:
+        emit(lines)
+    else:
+        console = make_console()
+        with console.capture() as text:
+            render_profiles(profiles, console)
+            render_results(
+                [each.result for each in profiles], console, Path(shorten(folder)), table_too=False
+            )
+        emit(text.get())
+    for each in profiles:
+        for what, path in (("Trace", each.trace), ("Nsight Compute's report", each.ncu_report)):
+            if path:
+                say(f"{what}: {shorten(path)}")
+    say(f"Results: {shorten(folder)}")
