@@ -51,7 +51,7 @@ class _Tries:
 
 
 class Builder:
-    """Thread-safe."""
+    """Thread-safe. `overlap` is the Runner's."""
 
     def __init__(
         self,
@@ -60,17 +60,23 @@ class Builder:
         compilers: ForkServer,
         cache: BuildCache,
         settings: Settings,
+        overlap: bool = False,
     ) -> None:
         self._toolchain = toolchain
         self._torch = torch_facts
         self._cache = cache
         self._settings = settings
-        self._entries = Entries(cache, Runner(compilers, settings.jobs or len(os.sched_getaffinity(0))))
+        self._runner = Runner(compilers, settings.jobs or len(os.sched_getaffinity(0)), overlap)
+        self._entries = Entries(cache, self._runner)
         self._foundation = Foundation(toolchain, torch_facts, cache, self._entries)
 
     def close(self) -> None:
         """Releases the threads that wait for another process's build."""
         self._entries.close()
+
+    def interrupt(self) -> None:
+        """Ends the builds in progress with a fault, which is not cached."""
+        self._runner.interrupt()
 
     def warm_up(self) -> str | None:
         """Makes what all fast builds share, unless the cache has it. Returns why there will be none."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.build.recipe import Command, Recipe
-from harness.system.processes import Child, ForkServer
+from harness.system.processes import Child, ForkServer, python_command
 
 _NICE = 10  # a judge that is timing gets the CPU first
 
@@ -36,19 +36,40 @@ class Run:
 
 
 class Runner:
-    def __init__(self, compilers: ForkServer, jobs: int) -> None:
+    """With `overlap`, nvcc takes two cores to end sooner, which pays only while cores are idle."""
+
+    def __init__(self, compilers: ForkServer, jobs: int, overlap: bool = False) -> None:
         self._compilers = compilers
         self._slots = threading.Semaphore(jobs)
+        self._overlap = overlap and jobs > 1
+        self._extensions: dict[Path, Run] = {}
+
+    def interrupt(self) -> None:
+        """Kills the compilers now at work on extensions. What all fast builds share goes on."""
+        for run in list(self._extensions.values()):
+            with run.lock:
+                for child in run.children:
+                    child.kill()
 
     def run(self, recipe: Recipe, folder: Path, timeout: float) -> Run:
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
         run = Run()
-        for stage in recipe.stages:
-            if not run.failure:
-                run.seconds += self._stage(stage, folder, max(timeout - run.seconds, 0.0), run)
+        if recipe.path in ("fast", "stock"):
+            self._extensions[folder] = run
+        try:
+            for stage in recipe.stages:
+                if not run.failure:
+                    run.seconds += self._stage(stage, folder, max(timeout - run.seconds, 0.0), run)
+        finally:
+            self._extensions.pop(folder, None)
         return run
+
+    def _quickest(self, command: Command) -> Sequence[str]:
+        if self._overlap and Path(command[0]).name == "nvcc":
+            return [*python_command("harness.build.overlap:main"), *command]
+        return command
 
     def _stage(self, commands: Sequence[Command], folder: Path, timeout: float, run: Run) -> float:
         with ThreadPoolExecutor(len(commands)) as pool:
@@ -59,7 +80,7 @@ class Runner:
             with run.lock:
                 if run.failure:
                     return 0.0
-                child = self._compilers.execute(command, folder, nice=_NICE)
+                child = self._compilers.execute(self._quickest(command), folder, nice=_NICE)
                 run.children.append(child)
             started, code = time.monotonic(), None
             with child:

@@ -42,7 +42,7 @@ def prepare(job: Job, session: Session) -> Job:
 
 def assign_triton_folder(job: Job, session: Session) -> None:
     if job.mentions_triton:
-        job.triton_folder = session.cache.triton_folder(digest(job.source_hash))
+        job.triton_folder = session.triton_folder(digest(job.source_hash))
 
 
 def _rehearse(job: Job, session: Session, worker: Worker) -> dict[str, dict[str, int]]:

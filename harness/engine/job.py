@@ -15,7 +15,7 @@ from harness.discover.backend import guess_backend, name_backend
 from harness.discover.helpers import read_solution
 from harness.engine.confining import user_of
 from harness.engine.session import READY_TIMEOUT_S, Session
-from harness.system.processes import Wrapper, describe_exit
+from harness.system.processes import Child, Wrapper, describe_exit
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Job:
     triton_cached: bool = False
     settled: dict[str, Finding] = field(default_factory=dict)
     log: list[str] = field(default_factory=list)
+    abandoned: bool = False
+    workers: list[Child] = field(default_factory=list)
 
     @property
     def needs_judge(self) -> bool:
@@ -63,6 +65,12 @@ class Job:
 
     def needs_absent_gpu(self, session: Session) -> bool:
         return not session.gpu and any(build.kind == "cuda" for build in self.builds)
+
+    def abandon(self) -> None:
+        """Kills its workers, and it gives no more rows. Safe from any thread."""
+        self.abandoned = True
+        for worker in list(self.workers):
+            worker.kill()
 
     def settle_all(self, finding: Finding) -> None:
         self.settled = {case.name: finding for case in self.cases} | self.settled
@@ -148,10 +156,14 @@ class Worker:
         )
         self.channel = Channel(self._socket)
         self._closed = False
+        self._job.workers.append(self._child)
 
     def await_ready(self) -> None:
         """May replace the process, and so `channel`, if confinement kept CUDA from starting."""
-        if self._is_ready():
+        ready = self._is_ready()
+        if self._job.abandoned:
+            raise Finding(Status.SKIPPED, "abandoned", "its verdict is no longer wanted")
+        if ready:
             return
         if self._device == "cuda" and self._session.fit_confinement(self._wrapper):
             self._job.log += [f"note: {note}" for note in self._session.confiner.notes()]
@@ -193,6 +205,7 @@ class Worker:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._job.workers.remove(self._child)
             self._child.stop()
             self.channel.close()
             if output := self._child.output():

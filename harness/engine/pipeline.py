@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Protocol
 
 from harness.core.records import Candidate, Case
@@ -105,6 +105,11 @@ class Pipeline:
             else:
                 return
 
+    def forget_problems(self) -> None:
+        """Between runs. A judge keeps the modules that a reference has imported, so it is replaced."""
+        for judge in self._judges.values():
+            judge.close()
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._session.kill_children()
@@ -133,7 +138,8 @@ class Pipeline:
 
     def _judge_on_gpu(self) -> None:
         assert self._session.gpu
-        with self._session.gpu.lock():
+        unwanted = self._waiting["cuda"][0].abandoned  # and so not worth a wait for another run
+        with contextlib.nullcontext() if unwanted else self._session.gpu.lock():
             for job in islice(self._waiting["cuda"], _WORKERS_AHEAD):
                 if id(job) not in self._workers:
                     self._workers[id(job)] = Worker(self._session, job, "cuda")
@@ -142,7 +148,7 @@ class Pipeline:
     def _judge(self, job: Job) -> None:
         self._emit(Activity(job.candidate, "judging"))
         log = None
-        for case, fields in self._judges[job.device].judge(job, self._workers.pop(id(job), None)):
+        for case, fields in self._rows(job):
             log = self._write_log(job) or log
             samples = fields.pop("samples", None)
             warning = "; ".join(filter(None, (job.warning, fields.get("warning")))) or None
@@ -154,6 +160,14 @@ class Pipeline:
         self._write_log(job)
         job.settled.clear()  # a finding's traceback leads back to the job, and would keep it and its worker
         self._emit(Activity(job.candidate, "done"))
+
+    def _rows(self, job: Job) -> Iterator[tuple[Case, dict[str, Any]]]:
+        """What comes after a job is abandoned says only that its worker was killed."""
+        worker = self._workers.pop(id(job), None)
+        if not job.abandoned:
+            yield from takewhile(lambda _: not job.abandoned, self._judges[job.device].judge(job, worker))
+        if worker:
+            worker.close()
 
     def _write_log(self, job: Job) -> str | None:
         text, job.log = "\n".join(job.log), []

@@ -32,10 +32,16 @@ _DEFAULT_CAPABILITY = (9, 0)  # what a machine with no GPU compiles for
 
 
 class Session:
-    """Without `expect_triton`, the second that warms Triton's compiler is saved; Triton still works."""
+    """Without `expect_triton`, the second that warms Triton's compiler is saved; Triton still works.
 
-    def __init__(self, settings: Settings, expect_triton: bool = True) -> None:
+    An `interactive` session judges versions of one file, one at a time, while someone waits. They share
+    a Triton cache, so that a launcher or an unchanged kernel is compiled once, and nvcc gets two cores.
+    """
+
+    def __init__(self, settings: Settings, expect_triton: bool = True, interactive: bool = False) -> None:
         self.settings = settings
+        self._interactive = interactive
+        self._spare: tuple[Child, socket.socket] | None = None
         self._expect_triton = expect_triton
         self.jobs = settings.jobs or len(os.sched_getaffinity(0))
         self._exits = contextlib.ExitStack()
@@ -61,6 +67,7 @@ class Session:
             exits.callback(self._compilers.close)
             self.confiner = Confiner(self._compilers, scratch, self.settings.confine)  # while torch loads
             self._compilers.confine_commands = self.confiner.parts()
+            exits.callback(self._drop_spare)
             self._exits = exits.pop_all()
         return self
 
@@ -91,7 +98,26 @@ class Session:
 
     @cached_property
     def builder(self) -> Builder:
-        return Builder(self.toolchain, self._torch, self._compilers, self.cache, self.settings)
+        return Builder(
+            self.toolchain, self._torch, self._compilers, self.cache, self.settings, self._interactive
+        )
+
+    def triton_folder(self, key: str) -> Path:
+        if not self._interactive:
+            return self.cache.triton_folder(key)
+        (self.scratch / "triton").mkdir(exist_ok=True)
+        return self.scratch / "triton"
+
+    def start_spare_worker(self) -> None:
+        """The next GPU worker of an interactive session, which makes its context before it is asked for."""
+        if self._interactive and self.gpu and not self._spare:
+            self._spare = self.start_worker("cuda", self.triton_folder(""))
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            (child, end), self._spare = self._spare, None
+            child.stop()
+            end.close()
 
     @property
     def _torch(self) -> dict[str, Any]:
@@ -109,6 +135,11 @@ class Session:
         parts: tuple[str, ...] | None = None,
     ) -> tuple[Child, socket.socket]:
         """Forks a worker, confined by the run's parts unless `parts` names others."""
+        if self._spare and device == "cuda" and wrapper is None and parts is None:
+            if self._spare[0].is_running():  # its death while it waited would be no candidate's fault
+                spare, self._spare = self._spare, None
+                return spare
+            self._drop_spare()
         env = _device_environment(device)
         if triton_folder or self.settings.confine:
             env["TRITON_CACHE_DIR"] = str(triton_folder or "~/triton")

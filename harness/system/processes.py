@@ -81,6 +81,13 @@ class Child:
             self._reader.join()
         return self._code
 
+    def is_running(self) -> bool:
+        try:
+            self.wait(0)
+        except TimeoutError:
+            return True
+        return False
+
     def kill(self) -> None:
         """Asks for the child's death without waiting for it. Safe from any thread."""
         with contextlib.suppress(OSError):

@@ -1,0 +1,99 @@
+"""Runs an nvcc command sooner: nvcc's own steps, with the host's and the device's front ends side by side.
+
+It stands in for nvcc as a child process, and becomes nvcc wherever it is in doubt.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+# What `nvcc --dryrun` lists for one architecture: two steps for the host, four for the device, then the rest.
+_STEPS = (
+    r".* -E .*\.cpp4\.ii\" *",
+    r"cudafe\+\+ .* --gen_module_id_file .*",
+    r".* -E .*\.cpp1\.ii\" *",
+    r"\S*cicc\"? (?!.*--gen_module_id_file).*",
+    r"ptxas .*",
+    r"fatbinary .*",
+    r"rm \S+\.fatbin",
+    r".* -c .*\.cudafe1\.cpp\" .*",
+)
+_MODULE_ID = re.compile(r' --module_id_file_name "([\w./+-]+)"')
+_VARIABLE = re.compile(r"(\w+)=(.*)")
+_NOT_ITS_OWN_EXIT = range(126, 255)  # the shell's codes for a step that did not start, or was killed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """cicc would wait for cudafe++ only to read `module_id`, a name that it can make by itself."""
+
+    env: dict[str, str]
+    host: list[str]
+    device: list[str]
+    last: str
+    module_id: str
+
+
+def read_plan(listing: str) -> Plan | None:
+    """None unless `nvcc --dryrun` printed the known steps, and nothing else."""
+    lines = listing.splitlines()
+    if not all(line.startswith("#$ ") for line in lines):
+        return None
+    env = {found[1]: found[2] for line in lines if (found := _VARIABLE.fullmatch(line[3:]))}
+    steps = [line[3:] for line in lines if not _VARIABLE.fullmatch(line[3:])]
+    if len(steps) != len(_STEPS) or not all(map(re.fullmatch, _STEPS, steps)):
+        return None
+    module_id = _MODULE_ID.search(steps[1])
+    if not module_id or module_id[0] not in steps[3]:
+        return None
+    steps[3] = steps[3].replace(
+        module_id[0], f' --gen_module_id_file --module_id_file_name "{module_id[1]}.device"'
+    )
+    return Plan(env, steps[:2], steps[2:6], steps[7], module_id[1])
+
+
+def main() -> NoReturn:
+    command = sys.argv[1:]
+    listing = subprocess.run([*command, "--dryrun"], capture_output=True, text=True, errors="surrogateescape")
+    plan = None if listing.returncode or listing.stdout else read_plan(listing.stderr)
+    if plan and (ended := _follow(plan)) and ended[0] >= 0 and ended[0] not in _NOT_ITS_OWN_EXIT:
+        sys.stderr.buffer.write(ended[1])
+        sys.stderr.flush()
+        os._exit(ended[0])  # without waiting for the device's steps after an error in the host's
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would hand that on
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def _follow(plan: Plan) -> tuple[int, bytes] | None:
+    """The exit code and the output that nvcc would give. None if the sides name the module differently."""
+    env = os.environ | plan.env
+    device = ThreadPoolExecutor(1).submit(_run, plan.device, env)
+    code, output = _run(plan.host, env)
+    if code:
+        return code, output
+    code, more = device.result()
+    if code:
+        return code, output + more
+    names = [Path(plan.module_id + end) for end in ("", ".device")]
+    if not all(map(Path.exists, names)) or names[0].read_bytes() != names[1].read_bytes():
+        return None
+    code, last = _run([plan.last], env)
+    return code, output + more + last
+
+
+def _run(steps: Sequence[str], env: Mapping[str, str]) -> tuple[int, bytes]:
+    output = b""
+    for step in steps:
+        done = subprocess.run(step, shell=True, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        output += done.stdout
+        if done.returncode:
+            return done.returncode, output
+    return 0, output
