@@ -25,21 +25,21 @@ def init(folder: Path) -> None:
     files = sorted(path for path in found if (source / path).is_file() and "__pycache__" not in path.parts)
     missing = [path for path in files if not os.path.lexists(folder / path)]
     for path in missing:
-        _copy(source / path, folder / path)
+        write_new(folder / path, (source / path).read_bytes())
     kept = f"; kept {len(files) - len(missing)} that were there" if len(missing) < len(files) else ""
     emit(f"Copied {len(missing)} of {len(files)} files to {folder.absolute()}{kept}.\n")
     root = "" if folder.resolve() == Path.cwd() else f" --root {shlex.quote(str(folder))}"
     emit(f"Next: {program()} run{root}\n")
 
 
-def _copy(source: Path, target: Path) -> None:
-    """Contents only: the copy is the user's to edit even where the installed file is read-only."""
+def write_new(target: Path, contents: bytes) -> None:
+    """Contents only: a copy is the user's to edit even where the installed file is read-only."""
     created = False
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("xb") as file:
             created = True
-            file.write(source.read_bytes())
+            file.write(contents)
     except OSError as error:
         if created:  # half a file would be kept by the next `init`
             target.unlink()

@@ -33,7 +33,7 @@ _TREE_OPTIONS = (
 )
 
 # The values of settings stay text here: config.py reads them, by the same rules as in a YAML file.
-_EVALUATION_OPTIONS = (
+_JUDGING_OPTIONS = (
     config_option,
     root_option,
     click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="The run's folder."),
@@ -42,6 +42,12 @@ _EVALUATION_OPTIONS = (
     click.option("--seed", metavar="N", help="The seed for inputs and weights."),
     click.option("--timeout", metavar="SECONDS", help="The time a candidate is allowed, builds apart."),
     click.option("-j", "--jobs", metavar="N", help="How many builds run at once. Default: one a core."),
+    click.option("--warm-l2", is_flag=True, help="Time without flushing the GPU's L2 cache."),
+    click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
+    click.option("--sanitize", is_flag=True, help="Also run right candidates under compute-sanitizer."),
+)
+_EVALUATION_OPTIONS = (
+    *_JUDGING_OPTIONS,
     click.option(
         "--baseline",
         "baselines",
@@ -49,9 +55,6 @@ _EVALUATION_OPTIONS = (
         multiple=True,
         help="Also time compile, jit or a problem's own baseline. Repeatable.",
     ),
-    click.option("--warm-l2", is_flag=True, help="Time without flushing the GPU's L2 cache."),
-    click.option("--stock-build", is_flag=True, help="Compile against torch's own headers."),
-    click.option("--sanitize", is_flag=True, help="Also run right candidates under compute-sanitizer."),
     click.option("--all-drafts", is_flag=True, help="Judge each draft in a .md or .txt answer."),
     click.option("--feedback", is_flag=True, help="Print what to fix next, in place of the table."),
     click.option("--resume", is_flag=True, help="Continue the run in -o, or else the newest one."),
@@ -65,6 +68,7 @@ def _all_of(options: Sequence[Callable[[Command], Command]], command: Command) -
     return command
 
 
+judging_options = partial(_all_of, _JUDGING_OPTIONS)
 evaluation_options = partial(_all_of, _EVALUATION_OPTIONS)
 tree_options = partial(_all_of, _TREE_OPTIONS)
 

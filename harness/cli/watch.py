@@ -1,0 +1,51 @@
+"""The `watch` command."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.cli.options import json_option, judging_options, read_flags
+from harness.cli.output import INTERRUPTED, program, say, shorten
+from harness.core.errors import UsageError
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
+@click.option("--case", "cases", metavar="NAME", multiple=True, help="Only this case; * matches. Repeatable.")
+@judging_options
+@json_option
+def watch(paths: tuple[str, ...], cases: tuple[str, ...], **options: Any) -> None:
+    """Judge a solution each time it is saved.
+
+    SOLUTION is a workspace's file, or PROBLEM/NAME. Any other file needs its REFERENCE, as for `check`.
+    Each case is compared with the last save and the best one. Every save's source and results are kept
+    in results/watch/<time>/, unless -o names a folder. Ctrl-C ends it.
+    """
+    from harness.cli.watch_view import Screen
+    from harness.discover.workspace import results_folder
+    from harness.store.run_folder import RUN_FILES, new_dated_folder
+    from harness.watch.loop import Watch
+    from harness.watch.target import find_target
+
+    if len(paths) > 2:
+        raise click.UsageError("Name one solution, or a reference and one solution.")
+    reference = paths[0] if len(paths) == 2 else None
+    target = find_target(paths[-1], reference, cases, options["root"], options["config"], read_flags(options))
+    output: Path = options["output"] or new_dated_folder(results_folder(target.workspace.root) / "watch")
+    output = output.absolute()
+    if any(os.path.lexists(output / name) for name in (*RUN_FILES, "saves")):
+        raise UsageError(f"{output} already holds a run.", "Name another folder with -o.")
+    watching = Watch(target, output, Screen(output, options["as_json"]))
+    try:
+        say(f"Watching {shorten(target.candidate.path)}. Saves are kept in {shorten(output)}. Ctrl-C ends.")
+        watching.run()
+    except KeyboardInterrupt:
+        click.get_current_context().exit(INTERRUPTED)
+    finally:
+        if best := watching.best:
+            say(f"The best is save {best.number}: {shorten(best.copy)}")
+        if (output / "saves").is_dir():
+            say(f"For a page of all saves: {program()} report {shlex.quote(shorten(output))}")

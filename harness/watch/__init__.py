@@ -1,0 +1,1 @@
+"""Judges one file each time it is saved."""
