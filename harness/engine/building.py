@@ -98,8 +98,9 @@ def _place(job: Job, session: Session, reports: dict[str, dict[str, int]]) -> No
         job.settle_all(failed[0] if failed else _caught_error(job) or _built(job, session))
     elif not session.gpu and "triton" in job.backend:
         job.interpreted = True
+        job.compiled_cases = {name for name, each in reports.items() if each["finished"] and each["kernels"]}
         for case in job.cases:
-            if finding := _too_large(job, reports.get(case.name)):
+            if finding := _too_large(job, case.name, reports.get(case.name)):
                 job.settled.setdefault(case.name, finding)
 
 
@@ -114,11 +115,11 @@ def _built(job: Job, session: Session) -> Finding:
     return Finding(Status.BUILT, "no_gpu", message)
 
 
-def _too_large(job: Job, report: dict[str, int] | None) -> Finding | None:
+def _too_large(job: Job, case: str, report: dict[str, int] | None) -> Finding | None:
     limit = job.candidate.problem.settings.interpreter_max_elements
     if report is None or report["elements"] <= limit:
         return None
     why = f"there is no GPU, and {report['elements']} elements are too many for Triton's interpreter"
-    if report["finished"] and report["kernels"]:
+    if case in job.compiled_cases:
         return Finding(Status.BUILT, "no_gpu", f"compiled; {why}")
     return Finding(Status.SKIPPED, "no_gpu", f"{why}; raise interpreter_max_elements to try")

@@ -37,6 +37,7 @@ class Job:
     compiled: list[tuple[str, str]] = field(default_factory=list)  # names and texts, for the sanitizer
     triton_s: float | None = None
     triton_cached: bool = False
+    compiled_cases: set[str] = field(default_factory=set)  # those whose Triton kernels all compiled ahead
     settled: dict[str, Finding] = field(default_factory=dict)
     log: list[str] = field(default_factory=list)
     abandoned: bool = False

@@ -133,7 +133,9 @@ class Judge:
         except Finding as raised:
             finding = raised
         finding = job.blame(worker.explain(finding))
-        if finding.status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
+        if finding.reason == "interpreter_limit" and case.name in job.compiled_cases:
+            finding.status = Status.BUILT
+        elif finding.status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
             self.close()  # its CUDA context may be spoilt
         elif finding.details.get("phase") == "import":
             job.settle_all(finding)

@@ -42,6 +42,7 @@ _BY_REASON = {
     "build_failed": "Fix the build error that the file catches.",
     "out_of_bounds": "Guard every access with the tensor's true size.",
     "input_changed": "Write to a new tensor, and leave the inputs as they are.",
+    "no_gradient": "Wrap the kernels in a torch.autograd.Function whose backward returns every gradient.",
     "race": "Add the missing barrier or atomic.",
     "weights_differ": "Create the same layers as Model, under the same names.",
     "wrong_when_timed": "Compute every call's output from that call's inputs.",

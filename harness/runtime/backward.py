@@ -165,7 +165,9 @@ def draw_plan(
             "`backward: true` is set, but no input or parameter gets a gradient from Model's outputs; "
             "set `backward: false` for this problem"
         )
-    plan["upstream"] = {path: _normal(*like, generator) for path, like in plan["upstream"].items()}
+    plan["upstream"] = {
+        path: _normal(shape, dtype, generator) for path, (shape, dtype) in plan["upstream"].items()
+    }
     return plan
 
 

@@ -8,10 +8,12 @@ from os.path import dirname
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
+
 from harness.core.wire import Message
 from harness.runtime.models import Setup, line_in
 from harness.runtime.trees import tensors_in
-from harness.runtime.weights import named_weights
 from harness.worker import triton_support
 from harness.worker.candidate import import_model_class
 from harness.worker.extensions import BuildFailure, Extensions
@@ -54,7 +56,12 @@ class Rehearsal:
             inputs = setup.make_inputs(reference, setup.seed)
             elements = sum(tensor.numel() for tensor in tensors_in(inputs))
             model = setup.make_model(reference, self._model_class)
-            elements += sum(weight.numel() for weight in named_weights(model).values())
+            if isinstance(model, torch.nn.Module):
+                elements += sum(
+                    weight.numel()
+                    for weight in (*model.parameters(), *model.buffers())
+                    if not is_lazy(weight)
+                )
             model(*inputs)
             finished = True
         except Exception as error:

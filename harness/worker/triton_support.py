@@ -203,6 +203,7 @@ def interpret() -> None:
     _accept_what_a_gpu_does(interpreter)
     _refuse_libdevice()
     _refuse_bfloat16_arithmetic(interpreter)
+    _widen_bfloat16_products(interpreter)
 
 
 def _accept_what_a_gpu_does(interpreter: Any) -> None:
@@ -264,6 +265,20 @@ def _refuse_bfloat16_arithmetic(interpreter: Any) -> None:
         guard(interpreter.InterpreterBuilder, name)
     guard(interpreter.InterpreterBuilder, "cast_impl", unless_with="fp32")
     guard(interpreter.ReduceScanOpInterface, "apply")
+
+
+def _widen_bfloat16_products(interpreter: Any) -> None:
+    """A tensor core multiplies exactly and adds in float32, so widening its operands changes nothing."""
+    builder, dot = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.create_dot
+
+    def widened(self: Any, *args: Any) -> Any:
+        operands = (
+            self.cast_impl(each, interpreter.tl.float32) if str(each.dtype.scalar) == "bf16" else each
+            for each in args[:2]
+        )
+        return dot(self, *operands, *args[2:])
+
+    builder.create_dot = widened
 
 
 def record_failures(failures: list[Exception]) -> None:

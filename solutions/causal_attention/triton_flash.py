@@ -14,7 +14,7 @@ from torch import nn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Queries and keys in a block, then warps and stages.
-WIDE_HEADS = (128, 128, 8, 3)
+WIDE_HEADS = (128, 64, 8, 2)  # two programs fit a multiprocessor, and hide each other's softmax
 NARROW_HEADS = (64, 64, 4, 3)
 HEADS_AT_ONCE = 8  # their keys and values stay in L2
 

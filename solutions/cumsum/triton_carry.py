@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import nn
 
 BLOCK = 4096
-LONE_BLOCK = 16384  # where a program has a multiprocessor to itself
+LONE_BLOCK = 8192  # where a program has a multiprocessor to itself
 PER_WARP = 512
 
 

@@ -83,7 +83,7 @@ class ModelNew(nn.Module):
             plain_tiles[triton.cdiv(m, side), triton.cdiv(n, side)](x, weight, bias, out, m, n, k, side, 128)
             return out
         processors = torch.cuda.get_device_properties().multi_processor_count
-        bm, bn, bk, warps, stages = LARGE_TILE if m * n > processors * 2**16 else MEDIUM_TILE
+        bm, bn, bk, warps, stages = LARGE_TILE if m * n > processors * 2**14 else MEDIUM_TILE
         describe = TensorDescriptor.from_tensor
         persistent_tiles[(min(processors, triton.cdiv(m, bm) * triton.cdiv(n, bn)),)](
             describe(x, [bm, bk]), describe(weight, [bn, bk]), bias, describe(out, [bm, bn // 2]),

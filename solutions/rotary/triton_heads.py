@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-WARPS = 8
+WARPS = 4
 
 
 @triton.jit

@@ -4,8 +4,8 @@ Memory bounds softmax: at best it reads and writes each element once, as a copy 
 issues all its 16-byte loads at once and keeps the values in registers through both reductions, so
 nothing is read twice. Unaligned rows use 4-byte accesses.
 
-A row too long for one block is held by many, which tell each other their maxima and sums through global
-memory. So it too is read once. Only a row too long for the whole GPU's registers takes three passes.
+A row too long for one block is also read once, into the shared memory of a team of blocks. Only one that
+is too long for the whole GPU, on an H100 over 1,081,344 columns, takes three passes.
 """
 
 from torch import nn
@@ -14,12 +14,16 @@ from torch.utils.cpp_extension import load_inline
 CUDA_SOURCE = r"""
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
+#include <cuda_pipeline_primitives.h>
 #include <float.h>
 #include <math.h>
 
 constexpr int MAX_THREADS = 1024;
-constexpr int PART_THREADS = 256;
-constexpr int PART_HELD = 8;
+constexpr int TEAM_THREADS = 512;
+constexpr int PART = 8192;  // of a long row, for one block
+constexpr int AHEAD = 2;    // rows that are loading
+constexpr int BEHIND = 2;   // rows that wait for the team
+constexpr int SLOTS = AHEAD + 1 + BEHIND;
 
 template <int WIDTH>
 struct alignas(4 * WIDTH) Pack {
@@ -42,7 +46,7 @@ __device__ float warp_reduce(float value) {
     return value;
 }
 
-// Every thread gets the result. Each Op has its own shared array, so a kernel that uses them by turns
+// Every thread gets the result. Each Op has its own shared array, so a kernel that uses each Op once
 // needs no second barrier.
 template <typename Op>
 __device__ float block_reduce(float value) {
@@ -94,49 +98,97 @@ softmax_in_registers(const Pack<WIDTH>* __restrict__ x, Pack<WIDTH>* __restrict_
     }
 }
 
-// A block holds one part of a row. It posts its maximum and sum in one word of `posts`, which start as
-// zeros, and waits for the row's other parts. Blocks start in order, so these are running or next.
-template <int WIDTH>
-__global__ void __launch_bounds__(PART_THREADS) softmax_in_parts(
-    const Pack<WIDTH>* __restrict__ x, Pack<WIDTH>* __restrict__ out, volatile uint64_t* posts, int packs,
-    int parts) {
-    constexpr int HELD = PART_HELD * 4 / WIDTH;
-    const int64_t row = blockIdx.x / parts;
-    const int first = blockIdx.x % parts * HELD * PART_THREADS + threadIdx.x;
-    x += row * packs + first;
-    out += row * packs + first;
-
-    Pack<WIDTH> held[HELD];
-#pragma unroll
-    for (int k = 0; k < HELD; ++k) {
-        for (float& value : held[k].at) value = -INFINITY;
-        if (first + k * PART_THREADS < packs) held[k] = x[k * PART_THREADS];
-    }
-    float own = -FLT_MAX, total = 0.0f;  // finite, since -inf less -inf is NaN
-#pragma unroll
-    for (int k = 0; k < HELD; ++k) {
-        for (float value : held[k].at) own = fmaxf(own, value);
-    }
-    own = block_reduce<Max>(own);
-#pragma unroll
-    for (int k = 0; k < HELD; ++k) {
-        for (float& value : held[k].at) total += value = __expf(value - own);
-    }
-    total = block_reduce<Sum>(total);
-    if (threadIdx.x == 0) posts[blockIdx.x] = uint64_t(__float_as_uint(own)) << 32 | __float_as_uint(total);
-
+// `sum` is that of exp(value - largest). It starts finite, since -inf less -inf is NaN.
+struct Summary {
     float largest = -FLT_MAX, sum = 0.0f;
-    if (threadIdx.x < parts) {
-        uint64_t post;
-        while (!(post = posts[row * parts + threadIdx.x])) __nanosleep(100);
-        largest = __uint_as_float(post >> 32), sum = __uint_as_float(post);
+
+    __device__ Summary of_warp() const {
+        float top = largest;
+        for (int step = 16; step > 0; step /= 2) top = fmaxf(top, __shfl_xor_sync(0xffffffff, top, step));
+        float total = sum * __expf(largest - top);
+        for (int step = 16; step > 0; step /= 2) total += __shfl_xor_sync(0xffffffff, total, step);
+        return {top, total};
     }
-    const float top = block_reduce<Max>(largest);
-    const float scale = __expf(own - top) / block_reduce<Sum>(sum * __expf(largest - top));
+};
+
+// Each block posts the summary of its part of a row, and needs those of the other parts. Waiting for them
+// would leave the memory bus idle, so it keeps a ring of rows: it loads those ahead, measures one, and
+// scales one that was posted a while ago.
+//
+// The grid's x counts a row's parts and its y the teams. All blocks run at once. `posts` start as zeros.
+// A thread reads only what it has copied itself, so the ring needs no barrier.
+template <int WIDTH>
+__global__ void __launch_bounds__(TEAM_THREADS) softmax_in_teams(
+    const Pack<WIDTH>* __restrict__ x, Pack<WIDTH>* __restrict__ out, volatile uint64_t* posts, int rows,
+    int packs) {
+    constexpr int HELD = PART / WIDTH / TEAM_THREADS;
+    extern __shared__ float4 ring[];
+    __shared__ float2 of_warp[2][2][TEAM_THREADS / 32];  // by turns, which saves a second barrier
+    const int first = blockIdx.x * HELD * TEAM_THREADS + threadIdx.x, lane = threadIdx.x % 32;
+    const int turns = (rows - blockIdx.y + gridDim.y - 1) / gridDim.y;
+    auto row_of = [&](int turn) { return int64_t(turn) * gridDim.y + blockIdx.y; };
+    auto slot_of = [&](int turn) {
+        return reinterpret_cast<Pack<WIDTH>*>(ring) + turn % SLOTS * HELD * TEAM_THREADS + threadIdx.x;
+    };
+    auto inside = [&](int k) { return first + k * TEAM_THREADS < packs; };
+
+    for (int turn = -AHEAD; turn < turns + BEHIND; ++turn) {
+        for (int k = 0; k < HELD; ++k) {
+            if (turn + AHEAD >= turns || !inside(k)) continue;
+            const Pack<WIDTH>* from = x + row_of(turn + AHEAD) * packs + first + k * TEAM_THREADS;
+            __pipeline_memcpy_async(slot_of(turn + AHEAD) + k * TEAM_THREADS, from, sizeof(*from));
+        }
+        __pipeline_commit();
+        if (turn < 0) continue;
+        __pipeline_wait_prior(AHEAD);
+
+        const int due = turn - BEHIND;
+        const bool listens = due >= 0 && threadIdx.x < gridDim.x;
+        uint64_t post = listens ? posts[row_of(due) * gridDim.x + threadIdx.x] : 0;
+        Summary part, whole;
+        if (turn < turns) {
+            Pack<WIDTH> held[HELD];
 #pragma unroll
-    for (int k = 0; k < HELD; ++k) {
-        for (float& value : held[k].at) value *= scale;
-        if (first + k * PART_THREADS < packs) out[k * PART_THREADS] = held[k];
+            for (int k = 0; k < HELD; ++k) {
+                for (float& value : held[k].at) value = -INFINITY;
+                if (inside(k)) held[k] = slot_of(turn)[k * TEAM_THREADS];
+                for (float value : held[k].at) part.largest = fmaxf(part.largest, value);
+            }
+#pragma unroll
+            for (int k = 0; k < HELD; ++k) {
+                for (float value : held[k].at) part.sum += __expf(value - part.largest);
+            }
+        }
+        if (listens) {
+            while (!post) post = posts[row_of(due) * gridDim.x + threadIdx.x];
+            whole = {__uint_as_float(post >> 32), __uint_as_float(post)};
+        }
+
+        part = part.of_warp(), whole = whole.of_warp();
+        auto& [parts, wholes] = of_warp[turn % 2];
+        if (lane == 0) {
+            parts[threadIdx.x / 32] = {part.largest, part.sum};
+            wholes[threadIdx.x / 32] = {whole.largest, whole.sum};
+        }
+        __syncthreads();
+        auto of_block = [&](const float2* found) {
+            return (lane < TEAM_THREADS / 32 ? Summary{found[lane].x, found[lane].y} : Summary{}).of_warp();
+        };
+        if (turn < turns && threadIdx.x < 32) {
+            part = of_block(parts);
+            post = uint64_t(__float_as_uint(part.largest)) << 32 | __float_as_uint(part.sum);
+            if (lane == 0) posts[row_of(turn) * gridDim.x + blockIdx.x] = post;
+        }
+        if (due < 0) continue;
+        whole = of_block(wholes);
+        const float scale = 1.0f / whole.sum;
+#pragma unroll
+        for (int k = 0; k < HELD; ++k) {
+            if (!inside(k)) continue;
+            Pack<WIDTH> pack = slot_of(due)[k * TEAM_THREADS];
+            for (float& value : pack.at) value = __expf(value - whole.largest) * scale;
+            out[row_of(due) * packs + first + k * TEAM_THREADS] = pack;
+        }
     }
 }
 
@@ -159,24 +211,25 @@ void launch_in_registers(const float* x, float* out, int rows, int packs) {
         reinterpret_cast<const Pack<WIDTH>*>(x), reinterpret_cast<Pack<WIDTH>*>(out), packs);
 }
 
-// A row's parts wait for each other, so they must all fit the GPU at once.
 template <int WIDTH>
 void launch_long(const float* x, float* out, int rows, int64_t cols) {
+    constexpr int RING_BYTES = SLOTS * PART * sizeof(float);
     cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    constexpr int PART = 4 * PART_HELD * PART_THREADS;
-    const int64_t parts = (cols + PART - 1) / PART;
-    int device, processors, resident;
+    int device, processors, shared_bytes;
     cudaGetDevice(&device);
     cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, softmax_in_parts<WIDTH>, PART_THREADS, 0);
-    if (parts > PART_THREADS || parts > processors * resident) {
+    cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    const int64_t parts = (cols + PART - 1) / PART;
+    if (parts > processors || parts > TEAM_THREADS || RING_BYTES >= shared_bytes) {
         softmax_in_passes<<<rows, MAX_THREADS, 0, stream>>>(x, out, cols);
         return;
     }
+    cudaFuncSetAttribute(softmax_in_teams<WIDTH>, cudaFuncAttributeMaxDynamicSharedMemorySize, RING_BYTES);
     auto posts = torch::zeros({rows, parts}, torch::dtype(torch::kInt64).device(torch::kCUDA));
-    softmax_in_parts<<<rows * parts, PART_THREADS, 0, stream>>>(
+    const dim3 grid(parts, rows < processors / parts ? rows : processors / parts);
+    softmax_in_teams<<<grid, TEAM_THREADS, RING_BYTES, stream>>>(
         reinterpret_cast<const Pack<WIDTH>*>(x), reinterpret_cast<Pack<WIDTH>*>(out),
-        static_cast<uint64_t*>(posts.data_ptr()), cols / WIDTH, parts);
+        static_cast<uint64_t*>(posts.data_ptr()), rows, cols / WIDTH);
 }
 
 // Longer rows put more in each thread, so that blocks stay small and several share a multiprocessor:

@@ -12,7 +12,7 @@ CUDA_SOURCE = r"""
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
-constexpr int ACROSS = 4;  // a block's squares; a warp lies ACROSS wide and 32 / ACROSS tall
+constexpr int ACROSS = 8;  // a block's squares; a warp lies ACROSS wide and 32 / ACROSS tall
 constexpr int DOWN = 32;
 constexpr int TILE = 64;
 constexpr int TILE_THREADS = 8;  // along y

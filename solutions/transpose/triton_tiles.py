@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
-TILE = (64, 128)
+TILE = (128, 128)
 WARPS = 8
 
 
