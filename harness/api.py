@@ -15,6 +15,7 @@ from harness.core.result import Result
 from harness.core.settings import Settings
 from harness.discover.axis import read_variables
 from harness.discover.backend import guess_file_backend
+from harness.discover.cases import with_cases
 from harness.discover.scripts import script_candidate
 from harness.discover.tree import Tree
 from harness.discover.workspace import Workspace, load_config, results_folder
@@ -214,15 +215,9 @@ def _select_for_profile(request: Request, candidates: list[Candidate]) -> Candid
         raise UsageError(
             f"'{request.targets[0]}' holds {len(candidates)} solutions; a profile is of one.", hint
         )
-    problem = candidates[0].problem
-    names = [case.name for case in problem.cases]
-    for name in request.cases:
-        if name not in names:
-            raise UsageError(f"{problem.name} has no case '{name}'.", f"Choose from: {', '.join(names)}.")
     if request.output and stored_record(request.output):
         raise UsageError(f"{request.output} already holds a run.", "Name another folder with -o.")
-    cases = tuple(case for case in problem.cases if case.name in (request.cases or names))
-    return replace(candidates[0], problem=replace(problem, cases=cases))
+    return replace(candidates[0], problem=with_cases(candidates[0].problem, request.cases))
 
 
 def _describe(request: Request, workspace: Workspace, candidates: list[Candidate]) -> dict[str, Any]:

@@ -116,6 +116,7 @@ SOLUTIONS = {
     "overruns": changed(RIGHT, "slope, mask=inside)", "slope, mask=inside | (at == 120))"),
     "in_torch": IN_TORCH,
     "assumes_ones": changed(IN_TORCH, "(dy * x.relu()).sum(0)", "x.relu().sum(0)"),
+    "reuses_dy": changed(IN_TORCH, "dy.sum(0)", "dy.mul_(2).sum(0) / 2"),
     "gives_none": changed(IN_TORCH, "dy.sum(0)", "None"),
     "no_grad_fn": "def ModelNew(x):\n    return x.detach().relu()\n",
 }
@@ -135,6 +136,7 @@ def judged(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
         ("ignores_weight", "fragile", "weights", "the gradient of input 0 has"),
         ("overruns", "incorrect", "out_of_bounds", "just after a [3, 40] float32 tensor"),
         ("assumes_ones", "incorrect", "values", "the gradient of weight has 40 of 40 elements wrong"),
+        ("reuses_dy", "incorrect", "input_changed", "the upstream gradient of output was changed"),
         ("gives_none", "incorrect", "no_gradient", "the gradient of bias is missing: backward gave None"),
         ("no_grad_fn", "incorrect", "no_gradient", "output has no grad_fn"),
     ],

@@ -1,6 +1,8 @@
 """`new` writes files that run as they are, and loses none."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,12 +25,16 @@ half = width // 2
 SCALE = float(Path(__file__).with_name("scale.txt").read_text())
 TABLE = torch.randn(3)
 
+def ramp(): return torch.arange(width)
+RAMP = ramp()
+
 class Model(torch.nn.Module):
     def __init__(self, name, outputs=half):
         super(Model, self).__init__()
         self.linear = torch.nn.Linear(width, outputs)
 
-    def forward(self, x, n): return {"y": shift(self.linear(x)) * SCALE, "n": (x * n + TABLE[0], half)}
+    def forward(self, x, n):
+        return {"y": shift(self.linear(x)) * SCALE, "n": (x * n + TABLE[0] + RAMP, half)}
 
 def get_inputs():
     return [torch.randn(5, width), 3]
@@ -80,6 +86,18 @@ def test_solutions_run_as_they_are_and_pass_only_by_their_own_kernel(here: Path)
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     found = {((row["problem"], row["backend"]), row["status"]) for row in rows}
     assert found == set(expected.items()), done.stderr
+
+
+def test_a_copy_that_reads_the_reference_s_variables_works_outside_kernelgauge(here: Path) -> None:
+    for name, text in FILES.items():
+        (here / "problems" / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / "problems" / name).write_text(text)
+    assert new("solution", "awkward", "mine", "--backend", "triton").exit_code == 0
+    script = "from mine import ModelNew; print(ModelNew('').linear)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=here / "solutions/awkward", capture_output=True, text=True
+    )
+    assert "in_features=4, out_features=2" in done.stdout, done.stderr
 
 
 def test_outside_a_workspace_the_bundled_problem_is_copied_here(here: Path) -> None:

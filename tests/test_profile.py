@@ -282,7 +282,7 @@ def profiles(folder, *arguments):
 def test_a_wrong_loose_candidate_says_why_and_lists_the_kernel_of_the_chosen_case(tmp_path):
     reference = scenarios.REFERENCE.replace("rand(8,", "rand(rows,") + "\nrows = 1\n"
     (tmp_path / "reference.py").write_text(reference)
-    (tmp_path / "problem.yaml").write_text("shapes: [{rows: 3}, {rows: 5}]\n")
+    (tmp_path / "problem.yaml").write_text("shapes: [{rows: 3}, {rows: 5}]\ndtypes: [fp32]\n")
     (tmp_path / "short.py").write_text(scenarios.triton_candidate(block=256))
     code, (row,) = profiles(tmp_path, "reference.py", "short.py", "--case", "5", "--device", "cpu")
     assert (code, row["status"], row["diagnosis"], row["trace"]) == (1, "incorrect", None, None)

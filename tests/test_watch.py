@@ -18,7 +18,9 @@ from scenarios import CHECKOUT, PATIENCE_S, Row, stored_rows
 
 from harness.cli import main
 from harness.core.result import Result, Status
+from harness.discover.helpers import read_solution
 from harness.system.gpus import choose_gpu
+from harness.watch.files import Files
 from harness.watch.history import History, Save
 
 
@@ -84,8 +86,6 @@ def test_each_kind_of_save(tmp_path: Path) -> None:
         (row,) = watch.verdict()
         assert (row["status"], row["case"], row["best_save"]) == ("pass", "37x301-float32", 1)
 
-        path.write_text(first)
-        watch.hear("no change")
         path.unlink()
         watch.hear("is gone")
 
@@ -130,10 +130,43 @@ def test_each_kind_of_save(tmp_path: Path) -> None:
         watch.hear("has no case '37x301'")
         reference.with_name("problem.yaml").write_text("shapes: [{rows: 37, cols: 301}]")
         assert watch.verdict()[0]["case"] == "37x301"
+
+        # A file that is not watched: a save with no change must not repeat the old verdict.
+        data = reference.with_name("scale.txt")
+        data.write_text("2")
+        scale.write_text(f"SCALE = int(open({str(data)!r}).read())")
+        assert watch.verdict()[0]["status"] == "pass"
+        data.write_text("3")
+        path.touch()
+        assert watch.verdict()[0]["status"] == "incorrect"
+
         path.write_text(first.replace("return starter(x)", "return __import__('time').sleep(3600)"))
-        watch.hear("save 9")
+        watch.hear("save 11")
     assert [row["solution"] for row in stored_rows(tmp_path / "out")][:3] == ["mine@1", "mine@2", "mine@4"]
     assert CliRunner().invoke(main, ["report", str(tmp_path / "out")]).exit_code == 0
+
+
+def test_helpers_in_folders_are_watched_and_count_in_the_hash(tmp_path: Path) -> None:
+    texts = {
+        "mine.py": 'from lib.ops import f\nfrom kit import (\n  a,\n  b,\n)\nHERE / "csrc" / "k.cu", "top.h"',
+        "lib/ops.py": "from .deep import *",
+        "lib/deep.py": "",
+        "kit/__init__.py": "",
+        "kit/b.py": "",
+        "csrc/k.cu": '#include "k.cuh"',
+        "csrc/k.cuh": "",
+        "top.h": "",
+    }
+    for name, text in (texts | {"lib/unused.py": "", "f.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    path = tmp_path / "mine.py"
+    helpers = Files(path, tmp_path / "reference.py").read().helpers
+    assert {*helpers, path} == {tmp_path / name for name in texts}
+    for helper in helpers:
+        before = read_solution(path).source_hash
+        helper.write_text(helper.read_text() + "\n")
+        assert read_solution(path).source_hash != before
 
 
 @pytest.mark.gpu

@@ -24,6 +24,9 @@ config_option = click.option("--config", metavar="NAME|FILE", help="A config in 
 device_option = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, else the CPU.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line on stdout.")
 dtype_option = click.option("--dtype", metavar="fp32|fp16|bf16", help="Run every problem in this dtype.")
+case_option = click.option(
+    "--case", "cases", metavar="NAME", multiple=True, help="Only this case; * matches. Repeatable."
+)
 _TREE_OPTIONS = (
     click.option("--problems", "tree", metavar="PATH", help="Take the problems from a KernelBench checkout."),
     click.option("--level", metavar="N", multiple=True, help="Only these of its levels, such as 1 or 1-3."),

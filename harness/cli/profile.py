@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from harness.cli.options import json_option, judging_options, read_flags
+from harness.cli.options import case_option, json_option, judging_options, read_flags
 from harness.cli.output import emit, make_console, say, shorten
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("targets", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
-@click.option("--case", "cases", metavar="NAME", multiple=True, help="Only this case. Repeatable.")
+@case_option
 @click.option("--ncu", is_flag=True, help="Add Nsight Compute's main counters, and keep its report.")
 @judging_options
 @json_option
@@ -52,12 +52,12 @@ def profile(targets: tuple[str, ...], cases: tuple[str, ...], ncu: bool, **optio
 
 
 def _write_traces(profiles: "list[Profile]", folder: Path) -> None:
-    from harness.engine.profiling import file_stem
     from harness.report.trace import chrome_trace
+    from harness.store.run_folder import safe_name
 
     for each in profiles:
         if each.recording:
-            each.trace = folder / f"{file_stem(each.result.case)}.trace.json"
+            each.trace = folder / f"{safe_name(each.result.case)}.trace.json"
             title = "{}/{} [{}]".format(*each.result.key)
             each.trace.write_text(json.dumps(chrome_trace(each.recording, title)))
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from harness.cli.options import json_option, judging_options, read_flags
+from harness.cli.options import case_option, json_option, judging_options, read_flags
 from harness.cli.output import INTERRUPTED, program, say, shorten
 from harness.core.errors import UsageError
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
-@click.option("--case", "cases", metavar="NAME", multiple=True, help="Only this case; * matches. Repeatable.")
+@case_option
 @judging_options
 @json_option
 def watch(paths: tuple[str, ...], cases: tuple[str, ...], **options: Any) -> None:

@@ -1,7 +1,9 @@
 """The files beside a solution that belong to it: modules that it imports, and sources that it names."""
 
 import contextlib
+import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +13,11 @@ from harness.core.result import Finding, Status
 from harness.core.text import read_source, read_text
 from harness.discover import answers, batches
 
-_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t,.]+))", re.M)
+_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\.?)([\w.]*)[ \t]+)?import\b[ \t]*(\([\w\s,]+|[\w \t,.]*)", re.M)
 _NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hpp))["'>]""")
+_JOINED = re.compile(r"""(?<=["'/])([\w-]+|\.\.)["'][ \t]*[/,][ \t]*["']""")  # "csrc" / "a.cu", or a comma
 _TUNING = re.compile(r"tun(e|ing)|bench|compile\b", re.I)
-_MAX_HELPERS = 100
+MAX_HELPERS = 100
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,36 @@ def read_answer(path: Path, offset: int | None) -> answers.Answer | None:
     return answers.Answer(read_text(path)) if path.suffix.lower() in answers.SUFFIXES else None
 
 
+def possible_helpers(folder: Path, file: Path, text: str) -> list[Path]:
+    """Where the files that `file` names would be, for a solution in `folder`. Most do not exist.
+
+    Nothing is run, so a name that is computed is missed.
+    """
+    sources = _NAMED_SOURCE.findall(text) + _NAMED_SOURCE.findall(_JOINED.sub(r"\1/", text))
+    paths = [
+        *_modules(folder, file, text),
+        *(top / name for name in sources for top in (folder, file.parent)),
+    ]
+    return list(dict.fromkeys(Path(os.path.normpath(path)) for path in paths))
+
+
+def _modules(folder: Path, file: Path, text: str) -> Iterator[Path]:
+    for relative, package, names in _IMPORT.findall(text):
+        for name in re.findall(r"[\w.]+", names) or [""]:
+            place = file.parent if relative else folder
+            for part in re.findall(r"\w+", f"{package}.{name}"):
+                yield from (place / f"{part}.py", place / part / "__init__.py")
+                if not os.path.isdir(place := place / part):
+                    break
+
+
 def _with_helpers(path: Path, source: str) -> list[str]:
-    """Helpers are found without running anything, so a name that is computed is missed."""
-    texts, seen = [source], {path}
-    for text in texts:  # it grows as helpers name helpers
-        modules = (name for found in _IMPORT.findall(text) for name in re.findall(r"\w+", " ".join(found)))
-        for name in [*(f"{module}.py" for module in modules), *_NAMED_SOURCE.findall(text)]:
-            file = path.parent / name
+    path = Path(os.path.abspath(path))
+    found, seen = [(path, source)], {path}
+    for naming, text in found:  # it grows as helpers name helpers
+        for file in possible_helpers(path.parent, naming, text):
             with contextlib.suppress(UsageError, OSError):
-                if file not in seen and len(seen) <= _MAX_HELPERS and file.is_file():
+                if file not in seen and len(seen) <= MAX_HELPERS and file.is_file():
                     seen.add(file)
-                    texts.append(read_source(file))
-    return texts
+                    found.append((file, read_source(file)))
+    return [text for _, text in found]

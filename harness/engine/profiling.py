@@ -19,7 +19,7 @@ from harness.engine.job import Worker, read_job
 from harness.engine.pipeline import Pipeline
 from harness.engine.profiled_job import ProfiledJob
 from harness.engine.session import Session
-from harness.store.run_folder import RunFolder, _safe_name
+from harness.store.run_folder import RunFolder, safe_name
 
 _NOT_BUILT = (Status.COMPILE_ERROR, Status.SKIPPED, Status.PROBLEM_ERROR, Status.HARNESS_ERROR)
 _NO_GPU = "with no GPU there are no kernel times, no bound and no trace"
@@ -57,11 +57,6 @@ def run(
     return profiles, job.ncu_failure
 
 
-def file_stem(case: str) -> str:
-    """For a case's trace and report."""
-    return _safe_name(case)
-
-
 def _add_recording(profile: Profile, job: ProfiledJob, session: Session) -> None:
     result = profile.result
     if result.status.may_be_timed and (recorded := job.recorded.get(result.case)):
@@ -80,7 +75,7 @@ def _add_recording(profile: Profile, job: ProfiledJob, session: Session) -> None
 def _add_counters(profile: Profile, job: ProfiledJob, folder: RunFolder) -> None:
     if not job.ncu or not (report := job.ncu_reports.get(profile.result.case)):
         return
-    profile.ncu_report = folder.path / f"{file_stem(profile.result.case)}.ncu-rep"
+    profile.ncu_report = folder.path / f"{safe_name(profile.result.case)}.ncu-rep"
     shutil.move(report, profile.ncu_report)
     launches = profile.recording.timed.launches if profile.recording else []
     try:

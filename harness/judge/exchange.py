@@ -170,7 +170,7 @@ class Exchange:
         check_structure(described, expectation)
         strict = self.reference.settings.protocol == "strict"
         if strict:
-            self._check_guards()
+            self._check_guards(expectation)
         if strict and (overrun := reply.get("overrun")):
             raise incorrect("out_of_bounds", str(overrun))
         errors = [0.0]
@@ -190,13 +190,18 @@ class Exchange:
             untouched = same_bytes(self._region(slot), raw_bytes(original))
             if index not in expectation.changed_inputs:
                 if not untouched:
-                    raise incorrect(
-                        "input_changed", f"input {index} was changed; the reference leaves it alone"
-                    )
+                    name = self._input_name(index, expectation)
+                    raise incorrect("input_changed", f"{name} was changed; the reference leaves it alone")
             elif not (untouched and index in expectation.returned_inputs):
                 check_value(f"input {index}", self.arena.view(slot), expectation, self.reference)
 
-    def _check_guards(self) -> None:
+    def _input_name(self, index: int, expectation: Expectation) -> str:
+        """Upstream gradients travel as the last inputs."""
+        if self.reference.setup.backward and (at := index - len(tensors_in(expectation.inputs[:-1]))) >= 0:
+            return f"the upstream gradient of {list(expectation.inputs[-1]['upstream'])[at]}"
+        return f"input {index}"
+
+    def _check_guards(self, expectation: Expectation) -> None:
         """Catches a write just outside an input."""
         half = _GUARD_BYTES // 2
         for index, slot in enumerate(self.layout["inputs"]):
@@ -206,7 +211,8 @@ class Exchange:
             ).cpu()
             for side, band in zip(("before", "after"), bands, strict=True):
                 if (band != _POISON).any():
-                    raise incorrect("out_of_bounds", f"memory just {side} input {index} was written")
+                    name = self._input_name(index, expectation)
+                    raise incorrect("out_of_bounds", f"memory just {side} {name} was written")
 
     def _region(self, slot: Message, block: int = 0) -> torch.Tensor:
         start = block * self.layout["block_bytes"] + slot["offset"]

@@ -9,15 +9,16 @@ from harness.core.records import Problem
 
 _MARK = "kernelgauge_hint"
 _HINT = "# Call starter(...) in place of a part of this."
-_FOLDER = 'PROBLEM = Path(__file__).resolve().parents[2] / "problems" / "{}"'
+_FOLDER = 'PROBLEM = Path(__file__).resolve().parent.parent.parent / "problems" / "{}"'
 _CASE = '''\
 def case():
-    """The reference's variables, which differ from case to case. Sizes are better read from tensors."""
-    return sys.modules["kernelgauge_reference"]'''
+    """The reference's variables, as the case being judged sets them. Sizes are better read from tensors."""
+    return sys.modules.get("kernelgauge_reference") or importlib.import_module("reference")'''
 _SUBCLASS = """\
 class ModelNew(Model):
     def forward(self, *inputs):
         return super().forward(*inputs)"""
+_RANDOM = re.compile(r"\.rand\w*[(.]")
 _Function = ast.FunctionDef | ast.Lambda
 
 
@@ -37,12 +38,13 @@ def derive_model(problem: Problem, source: str) -> tuple[list[str], str]:
     ]
     code = _joined([node for node in body if node not in hoisted]).replace(_MARK, _HINT)
     imports, first = [ast.unparse(node) for node in hoisted], []
-    has_helpers = any(_is_local(node, folder) for each in body for node in ast.walk(each))
-    if has_helpers or "PROBLEM / " in code:
-        imports += ["from pathlib import Path", *["import sys"] * has_helpers]
-        first.append(_FOLDER.format(problem.name) + "\nsys.path.append(str(PROBLEM))" * has_helpers)
-    if "case()." in code:
-        imports.append("import sys")
+    has_case = bool(re.search(r"(?<![\w.])case\(\)\.", code))
+    imports_there = has_case or any(_is_local(node, folder) for each in body for node in ast.walk(each))
+    if imports_there or "PROBLEM / " in code:
+        imports += ["from pathlib import Path", *["import sys"] * imports_there]
+        first.append(_FOLDER.format(problem.name) + "\nsys.path.append(str(PROBLEM))" * imports_there)
+    if has_case:
+        imports.append("import importlib")
         first.append(_CASE)
     return imports, "\n\n\n".join([*first, code])
 
@@ -107,11 +109,15 @@ class _Rewriter(ast.NodeTransformer):
 def _varying(body: list[ast.stmt], problem: Problem) -> set[str]:
     """The variables that a case sets, those drawn at random, and those that follow from them."""
     varying = {name for case in problem.cases for name in case.variables}
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     for node in body:
-        if isinstance(node, ast.Assign | ast.AnnAssign) and (
-            _names(node, ast.Load) & varying or re.search(r"\.rand\w*[(.]", ast.unparse(node))
-        ):
-            varying |= _names(node, ast.Store)
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            reached: list[ast.stmt] = [node]
+            for each in reached:  # it grows by the functions that work the value out
+                called = (functions[name] for name in _globals_read(each) & functions.keys())
+                reached += [function for function in called if function not in reached]
+            if any(_globals_read(each) & varying or _RANDOM.search(ast.unparse(each)) for each in reached):
+                varying |= _names(node, ast.Store)
     return varying
 
 

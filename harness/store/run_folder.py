@@ -132,7 +132,7 @@ class RunFolder:
 
     def write_log(self, problem: str, solution: str, text: str) -> str:
         """Appends to a solution's log; returns the log's path relative to the run."""
-        name = f"logs/{_safe_name(problem)}/{_safe_name(solution)}.log"
+        name = f"logs/{safe_name(problem)}/{safe_name(solution)}.log"
         with self._mutex, _appending(self.path / name, text):
             return name
 
@@ -348,7 +348,7 @@ def _measured_on(environment: Mapping[str, Any]) -> dict[str, Any]:
     return {"device": device, "torch": environment.get("torch"), "triton": environment.get("triton")}
 
 
-def _safe_name(name: str) -> str:
+def safe_name(name: str) -> str:
     """One short path component. A name that had to change gets a digest, so no two names share one."""
     safe = re.sub(r"[^A-Za-z0-9_.-]", "_", name).lstrip(".-")[:80]
     return safe if safe and safe == name else f"{safe}~{digest(name)[:8]}"

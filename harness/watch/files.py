@@ -2,17 +2,15 @@
 
 import ast
 import contextlib
-import os
-import re
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.text import MAX_SOURCE_BYTES, decode
-from harness.discover.helpers import _IMPORT, _MAX_HELPERS, _NAMED_SOURCE
+from harness.discover.helpers import MAX_HELPERS, possible_helpers
 
 _POLL_S = 0.02
 _QUIET_S = 0.03  # an editor's writes for one save come closer together than this
@@ -24,7 +22,7 @@ _Marks = dict[Path, tuple[int, ...] | None]
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that a verdict depends on. `source` is None while the file is missing or unreadable."""
+    """The files that are watched. `source` is None while the file is missing or unreadable."""
 
     source: bytes | None
     helpers: Contents
@@ -82,17 +80,12 @@ def _with_named(paths: list[Path], marks: _Marks) -> Contents:
     for path in pending:  # it grows as helpers name helpers
         marks.setdefault(path, _mark(path))  # before reading, so that no write is missed
         with contextlib.suppress(OSError):
-            if len(found) <= _MAX_HELPERS and path.is_file():
+            if len(found) <= MAX_HELPERS and path.is_file():
                 with path.open("rb") as file:
                     found[path] = file.read(MAX_SOURCE_BYTES + 1)
-                named = (Path(os.path.normpath(folder / name)) for name in _names(decode(found[path])))
-                pending += [each for each in dict.fromkeys(named) if each not in pending]
+                named = possible_helpers(folder, path, decode(found[path]))
+                pending += [each for each in named if each not in pending]
     return found
-
-
-def _names(text: str) -> Iterable[str]:
-    modules = re.findall(r"\w+", " ".join(map(" ".join, _IMPORT.findall(text))))
-    return [*(f"{module}.py" for module in modules), *_NAMED_SOURCE.findall(text)]
 
 
 def _mark(path: Path) -> tuple[int, ...] | None:

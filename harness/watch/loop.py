@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from harness.core.errors import UsageError
 from harness.core.records import Candidate
-from harness.core.result import Result, Status
+from harness.core.result import Result
 from harness.engine.events import Activity, Event, Finished
 from harness.engine.job import Job, read_job
 from harness.engine.pipeline import Pipeline
@@ -23,7 +23,6 @@ from harness.watch.journal import Journal
 from harness.watch.target import Target
 
 _SAVES_BETWEEN_TRIMS = 100
-_MAY_PASS = (Status.HARNESS_ERROR, Status.SKIPPED, Status.TIMEOUT)  # worth a second try as it is
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,6 @@ class Watch:
         self._files = Files(candidate.path, candidate.problem.reference)
         self._history = History(settings.min_effect_percent)
         self._seen: Snapshot | None = None  # the last to reach the pipeline
-        self._judged: Snapshot | None = None  # the same, if judging it again would tell nothing new
 
     @property
     def best(self) -> Save | None:
@@ -148,8 +146,6 @@ class Watch:
         started = time.monotonic()
         if snapshot.source is None:
             return self._view.note(f"{path} is gone or cannot be read; waiting for it.")
-        if snapshot == self._judged:
-            return self._view.note("Saved with no change, so the last verdict stands.")
         try:
             candidate = self._target.read()
         except UsageError as error:
@@ -170,7 +166,9 @@ class Watch:
             session.cache.trim()
 
     def _forget_what_changed(self, snapshot: Snapshot, candidate: Candidate, pipeline: Pipeline) -> None:
-        before, self._seen, self._judged = self._seen, snapshot, None
+        before, self._seen = self._seen, snapshot
+        if before == snapshot:  # saved again, perhaps for the sake of a file that is not watched
+            pipeline.forget_problems()
         if not before or before.problem != snapshot.problem:
             self._history = History(candidate.problem.settings.min_effect_percent)
         if before and before.problem != snapshot.problem:
@@ -199,6 +197,4 @@ class Watch:
             return self._view.note(f"Save {judged.save.number} was overtaken by a change.")
         self._history.add(judged.save)
         self._journal.mark_best(self.best)
-        if not any(row.result.status in _MAY_PASS for row in judged.rows):
-            self._judged = snapshot
         self._view.end(judged, self.best)

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from harness.core.errors import UsageError, suggest
-from harness.core.records import Candidate, Case, Problem
+from harness.core.records import Candidate
+from harness.discover.cases import with_cases
 from harness.discover.workspace import Workspace, load_config
 
 
@@ -24,15 +24,7 @@ class Target:
         """The candidate, with its problem as the files are now, and only the chosen cases."""
         workspace = Workspace(self.workspace.root, self.workspace.config, self.workspace.flags)
         problem = workspace.problem_at(self.candidate.problem.reference)
-        return replace(self.candidate, problem=replace(problem, cases=self._chosen(problem)))
-
-    def _chosen(self, problem: Problem) -> tuple[Case, ...]:
-        for pattern in self.cases:
-            if not any(_matches(case, pattern) for case in problem.cases):
-                hint = suggest(pattern, (case.name for case in problem.cases))
-                raise UsageError(f"{problem.name} has no case '{pattern}'.", hint)
-        patterns = self.cases or ["*"]
-        return tuple(case for case in problem.cases if any(_matches(case, each) for each in patterns))
+        return replace(self.candidate, problem=with_cases(problem, self.cases))
 
 
 def find_target(
@@ -67,8 +59,3 @@ def _workspace_of(file: Path) -> Path | None:
     folder = file.parent.parent
     has_problem = (folder.parent / "problems" / file.parent.name).is_dir()
     return folder.parent if file.is_file() and folder.name == "solutions" and has_problem else None
-
-
-def _matches(case: Case, pattern: str) -> bool:
-    shape = case.name.removesuffix(f"-{case.dtype}")
-    return pattern == case.name or fnmatchcase(case.name, pattern) or fnmatchcase(shape, pattern)
