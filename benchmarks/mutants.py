@@ -25,7 +25,7 @@ SHAPES = {
     "masked_row_broadcast": [(18, 44), (48001, 44)],
     # 16-byte loads in one warp; 4-byte loads in many warps, several times round the loop.
     "row_sum": [(5, 300), (257, 8197)],
-    # Two, four and eight packs a thread, and a row that takes three passes.
+    # Two, four and eight packs a thread, and a row that is split among blocks.
     "softmax": [(7, 1000), (67, 781), (257, 4100), (33, 33001)],
 }
 

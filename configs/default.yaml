@@ -57,7 +57,7 @@ stress: true
 domain: {}
 # true scores a right answer that ran none of its own kernels, and does not count it as failed.
 allow_torch_only: false
-# With no GPU, Triton's interpreter checks only the cases with at most this many elements.
+# With no GPU, Triton's interpreter checks only the cases with at most this many inputs and weights.
 interpreter_max_elements: 2000000
 
 # --- Timing ---

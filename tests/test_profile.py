@@ -132,6 +132,10 @@ def test_resources_are_those_that_ptxas_reports_and_reach_the_recorded_launches(
         ("reduce", "kernel", False, 14, None),
         ("memset", "fill", None, 16, None),
     ]
+    assert staged.registers < 16  # and yet its launch is given 16
+    launched = cupti.Activity(staged.symbol, 3000, 11_000, 7, shape._replace(registers=16))
+    (small,), _ = profiler.describe([profiler.Observed(1000, 5000, [launched])], [library], [], (9, 0))
+    assert small.launches[0].local_bytes == 0
     recording = Recording(call, call, H100)
     assert read_recording(json.loads(json.dumps(asdict(recording)))) == recording
 

@@ -14,6 +14,7 @@ from harness.runtime.trees import raw_bytes, tensors_in
 from harness.worker import cupti, gpu_kernels, resources
 
 _MOST_CALLS = 9
+_FEWEST_REGISTERS = 16  # that a launch is given
 _BUDGET_S = 0.2
 _ENQUEUE_US, _LONGEST_DELAY_US = 500, 20_000
 
@@ -98,6 +99,11 @@ def _span(call: Observed) -> int:
     return end - min((each.start for each in call.activities), default=0)
 
 
+def _key(symbol: str | None, registers: int | None) -> tuple[str | None, int]:
+    """Kernels of one name are told apart by their registers."""
+    return symbol, max(registers or 0, _FEWEST_REGISTERS)
+
+
 def describe(
     calls: list[Observed], libraries: list[str], triton_kernels: list[Any], capability: tuple[int, int]
 ) -> tuple[list[Call], list[str]]:
@@ -110,11 +116,11 @@ def describe(
     except cupti.Unavailable as error:
         notes.append(f"whose kernels ran is not known: {error}")
     # CUPTI's own figure for local memory is not to be relied on. Triton's is in words of four bytes.
-    local = {(each.name, each.n_regs): 4 * each.n_spills for each in triton_kernels}
+    local = {_key(each.name, each.n_regs): 4 * each.n_spills for each in triton_kernels}
     try:
         for library in libraries:
             for kernel in resources.compiled_kernels(library, capability):
-                local[kernel.symbol, kernel.registers] = kernel.local_bytes
+                local[_key(kernel.symbol, kernel.registers)] = kernel.local_bytes
     except cupti.Unavailable as error:
         notes.append(f"the spills of its CUDA kernels are not known: {error}")
     if (most := max(len(call.activities) for call in calls)) > MAX_LAUNCHES:
@@ -136,7 +142,7 @@ def describe(
             kind="kernel",
             symbol=symbol[:MAX_NAME],
             own=None if own is None else symbol in own,
-            local_bytes=local.get((symbol, shape.registers)),
+            local_bytes=local.get(_key(symbol, shape.registers)),
             **shape._asdict(),
         )
 

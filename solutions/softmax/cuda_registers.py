@@ -21,8 +21,8 @@ CUDA_SOURCE = r"""
 constexpr int MAX_THREADS = 1024;
 constexpr int TEAM_THREADS = 512;
 constexpr int PART = 8192;  // of a long row, for one block
-constexpr int AHEAD = 2;    // rows that are loading
-constexpr int BEHIND = 2;   // rows that wait for the team
+constexpr int AHEAD = 1;    // rows that are loading
+constexpr int BEHIND = 3;   // rows that wait for the team
 constexpr int SLOTS = AHEAD + 1 + BEHIND;
 
 template <int WIDTH>
