@@ -16,7 +16,8 @@ from harness.discover import answers
 from harness.discover.problem_file import read_problem
 from harness.discover.workspace import load_config
 from harness.engine.job import read_job
-from harness.engine.pipeline import Pipeline
+from harness.engine.local import LocalStages
+from harness.engine.scheduler import Scheduler
 from harness.engine.session import Session
 
 _CALLS_BETWEEN_TRIMS = 1000
@@ -44,7 +45,7 @@ class _Engine:
         self._calls = 0
         with contextlib.ExitStack() as exits:
             self._session = exits.enter_context(Session(settings))
-            self._pipeline = exits.enter_context(contextlib.closing(Pipeline(self._session)))
+            self._scheduler = exits.enter_context(contextlib.closing(Scheduler(LocalStages(self._session))))
             self.close = exits.pop_all().close
 
     def judge(
@@ -61,7 +62,7 @@ class _Engine:
                 path.write_text(text, encoding="utf-8", errors="replace")
             problem = read_problem("reference", folder / "reference.py", config, flags)
             job = read_job(Candidate(problem, "candidate", candidate))
-            self._pipeline.run(iter([job]), rows, lambda event: None)
+            self._scheduler.run([job], rows, lambda event: None)
         finally:
             for path in files:
                 path.unlink(missing_ok=True)

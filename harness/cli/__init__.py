@@ -26,6 +26,7 @@ _COMMANDS = {
     "list": "harness.cli.listing:listing",
     "new": "harness.cli.new:new",
     "init": "harness.cli.init:init",
+    "serve": "harness.cli.serve:serve",
     "doctor": "harness.cli.doctor:doctor",
     "cache": "harness.cli.cache:cache",
 }

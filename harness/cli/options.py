@@ -21,7 +21,9 @@ root_option = click.option(
     help="The workspace. Default: this folder if it has problems/, else the bundled one.",
 )
 config_option = click.option("--config", metavar="NAME|FILE", help="A config in configs/, or a YAML file.")
-device_option = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, else the CPU.")
+device_option = click.option(
+    "--device", metavar="cpu|cuda[:N,...]", help="cuda is every GPU. Default: the first GPU, else the CPU."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line on stdout.")
 dtype_option = click.option("--dtype", metavar="fp32|fp16|bf16", help="Run every problem in this dtype.")
 case_option = click.option(

@@ -1,5 +1,6 @@
 """What the pipeline tells its caller as it goes. Events may come from several threads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,3 +27,4 @@ class Finished:
 
 
 Event = Planned | Activity | Finished
+OnEvent = Callable[[Event], None]

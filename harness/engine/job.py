@@ -4,6 +4,7 @@ import contextlib
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from harness.build.builder import Build, Builder
 from harness.build.request import read_request
@@ -63,6 +64,20 @@ class Job:
     @property
     def build_s(self) -> float | None:
         return sum(build.seconds for build in self.builds) + (self.triton_s or 0) if self.build_path else None
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that all its rows share, wherever they were made."""
+        candidate = self.candidate
+        return {
+            "problem": candidate.problem.name,
+            "solution": candidate.name,
+            "backend": self.backend,
+            "protocol": candidate.problem.settings.protocol,
+            "role": candidate.role,
+            "file": str(candidate.path),
+            "source_hash": self.source_hash,
+            "problem_hash": candidate.problem.content_hash,
+        }
 
     def needs_absent_gpu(self, session: Session) -> bool:
         return not session.gpu and any(build.kind == "cuda" for build in self.builds)

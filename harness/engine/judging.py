@@ -1,9 +1,11 @@
 """The judging stage: brings a judge and a worker together, and holds both to their deadlines."""
 
 import contextlib
+import re
 import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -12,6 +14,7 @@ from harness.core.kernelbench import PROTOCOL
 from harness.core.records import Case
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
+from harness.core.text import printable
 from harness.core.wire import Channel, ChannelClosed, Message
 from harness.engine import ncu
 from harness.engine.job import Job, Worker
@@ -23,6 +26,7 @@ from harness.engine.session import Session
 from harness.system.processes import Child, describe_exit
 
 _GRACE_S = 30
+_HEALTH_S = 30
 _TOOL_SLOWDOWN = 10
 
 
@@ -35,20 +39,43 @@ class Judge:
         # Stresses on which a case's reference ends the judge's CUDA context.
         self._left_out: dict[tuple[str, str], list[str]] = {}
         self._process: tuple[Child, Channel] | None = None
+        self._changing = threading.Lock()
 
     def start(self) -> tuple[Child, Channel]:
-        if self._process is None:
-            child, end = self._session.start("harness.judge.main:serve", self._device)
-            self._process = child, Channel(end)
-        return self._process
+        with self._changing:
+            if self._process is None:
+                child, end = self._session.start("harness.judge.main:serve", self._device)
+                self._process = child, Channel(end)
+            return self._process
 
     def close(self) -> None:
-        if self._process:
-            self._process[0].stop()
-            self._process[1].close()
-            self._process = None
+        with self._changing:
+            process, self._process = self._process, None
+        if process:
+            process[0].stop()
+            process[1].close()
 
-    def judge(self, job: Job, first_worker: Worker | None) -> Iterator[tuple[Case, dict[str, Any]]]:
+    def gpu_fault(self) -> str | None:
+        """Why the GPU cannot do a small sum, if neither this judge nor a new one can have it done."""
+        for _ in range(2):
+            child, channel = self.start()
+            try:
+                channel.send({"health": True}, [], _HEALTH_S)
+                if (fault := channel.receive(_HEALTH_S)["fault"]) is None:
+                    return None
+            except TimeoutError:
+                fault = f"no answer within {_HEALTH_S} s"
+            except ChannelClosed:
+                with contextlib.suppress(TimeoutError):
+                    child.wait(5)
+                errors = re.findall(r"^\S*Error\b.*", child.output(), re.M)
+                fault = errors[-1] if errors else "its judge died"
+            self.close()
+        return printable(str(fault), 300)
+
+    def judge(
+        self, job: Job, first_worker: Worker | None
+    ) -> Generator[tuple[Case, dict[str, Any]], None, None]:
         """Each case's result fields. A worker serves case after case until something goes wrong in it."""
         worker, loaded = first_worker, False
         last = next((case for case in reversed(job.cases) if case.name not in job.settled), None)

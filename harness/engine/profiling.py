@@ -16,8 +16,9 @@ from harness.core.text import printable
 from harness.engine import ncu
 from harness.engine.events import Event, Planned
 from harness.engine.job import Worker, read_job
-from harness.engine.pipeline import Pipeline
+from harness.engine.local import LocalStages
 from harness.engine.profiled_job import ProfiledJob
+from harness.engine.scheduler import Scheduler
 from harness.engine.session import Session
 from harness.store.run_folder import RunFolder, safe_name
 
@@ -43,8 +44,8 @@ def run(
                 raise UsageError("--ncu needs a GPU, and none is in use.", "Run on a GPU, or leave it out.")
         folder.write_environment(environment := session.environment())
         on_event(Planned(len(job.cases), 0, environment))
-        with contextlib.closing(Pipeline(session)) as pipeline:
-            pipeline.run(iter([job]), folder, on_event)
+        with contextlib.closing(Scheduler(LocalStages(session))) as scheduler:
+            scheduler.run([job], folder, on_event)
             profiles = [Profile(result) for result in folder.results()]
             for profile in profiles:
                 _add_recording(profile, job, session)
@@ -94,7 +95,7 @@ def _add_compiled(profiles: list[Profile], job: ProfiledJob, session: Session) -
     if not profiles or not (builds or job.uses_triton):
         return
     libraries = list(dict.fromkeys(reply["library"] for reply in builds if reply["library"]))
-    cases = {case.name: case for case in job.cases}
+    cases = {case.name: case for case in job.candidate.problem.cases}
     with contextlib.closing(Worker(session, job, "cpu")) as worker:
         try:
             worker.await_ready()

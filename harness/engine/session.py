@@ -1,6 +1,7 @@
 """The processes and the machine facts that one run shares."""
 
 import contextlib
+import copy
 import importlib.util
 import os
 import platform
@@ -22,7 +23,7 @@ from harness.core.version import __version__
 from harness.core.wire import Channel, ChannelClosed
 from harness.engine.confining import Confiner, user_of
 from harness.system.confinement import allowed_environment
-from harness.system.gpus import Gpu, choose_gpu
+from harness.system.gpus import Gpu, choose_gpus
 from harness.system.paths import cache_root
 from harness.system.processes import Child, ForkServer, Wrapper
 from harness.system.toolchain import NO_CXX, NO_NVCC, find_sanitizer, find_toolchain
@@ -50,7 +51,8 @@ class Session:
 
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as exits:
-            self._offered_gpu = choose_gpu(self.settings.device)
+            self._offered_gpus = choose_gpus(self.settings.device)
+            self._offered_gpu = next(iter(self._offered_gpus), None)
             self.cache = BuildCache(cache_root(), self.settings.cache_limit_gb)
             # A TemporaryDirectory would be removed at the exit of any process that the caller forks.
             self.scratch = scratch = Path(tempfile.mkdtemp(prefix="kernelgauge-"))
@@ -93,6 +95,19 @@ class Session:
         return self._offered_gpu
 
     @property
+    def gpus(self) -> list[Gpu]:
+        """Those in use. One build serves them all, so they have the first one's architecture."""
+        return [gpu for gpu in self._offered_gpus if self.gpu and gpu.capability == self.capability]
+
+    def each_gpu(self) -> list["Session"]:
+        """A session for each GPU. They share this one's servers, builder and cache."""
+        views = [self] if self.gpu else []
+        for gpu in self.gpus[1:]:
+            views.append(view := copy.copy(self))
+            view.gpu, view._spare = gpu, None
+        return views
+
+    @property
     def capability(self) -> tuple[int, int]:
         return self._offered_gpu.capability if self._offered_gpu else _DEFAULT_CAPABILITY
 
@@ -125,7 +140,7 @@ class Session:
 
     def start(self, entry: str, device: str) -> tuple[Child, socket.socket]:
         """Forks a judge, which is not confined."""
-        return self._server.call(entry, _device_environment(device))
+        return self._server.call(entry, self._device_environment(device))
 
     def start_worker(
         self,
@@ -140,7 +155,7 @@ class Session:
                 spare, self._spare = self._spare, None
                 return spare
             self._drop_spare()
-        env = _device_environment(device)
+        env = self._device_environment(device)
         if triton_folder or self.settings.confine:
             env["TRITON_CACHE_DIR"] = str(triton_folder or "~/triton")
         if parts is None:
@@ -199,8 +214,9 @@ class Session:
         notes = [note for note, tool in ((NO_NVCC, nvcc), (NO_CXX, cxx)) if tool is None]
         if self._offered_gpu and not self.gpu:
             notes.append("there is a GPU, but this torch is built without CUDA; install a CUDA build")
-        if self.gpu and "," in self.settings.device:
-            notes.append(f"a run uses one GPU; this one uses cuda:{self.gpu.index}")
+        for gpu in self._offered_gpus:
+            if self.gpu and gpu not in self.gpus:
+                notes.append(f"cuda:{gpu.index} is not used: its architecture is not cuda:{self.gpu.index}'s")
         return {
             "kernelgauge": __version__,
             "python": platform.python_version(),
@@ -214,7 +230,7 @@ class Session:
             "cuda_home": self.toolchain.cuda_home,
             "cxx": cxx and cxx.version,
             "gpu": self.gpu and {name: value for name, value in asdict(self.gpu).items() if name != "pids"},
-            "device": self.device_label("cuda"),
+            "device": f"cuda:{','.join(str(gpu.index) for gpu in self.gpus)}" if self.gpu else "cpu",
             "cache": str(cache_root()),
             "sanitizer": self.sanitizer,
             "confinement": self.confiner.describe(),
@@ -227,6 +243,15 @@ class Session:
         if not self.sanitizer:
             hint = "It comes with the CUDA toolkit; put it on the PATH, or set CUDA_HOME."
             raise UsageError("--sanitize needs compute-sanitizer, which was not found.", hint)
+
+    def _device_environment(self, device: str) -> dict[str, str]:
+        """Only a child whose device is cuda sees a GPU, and it sees one."""
+        gpu = self.gpu if device == "cuda" else None
+        return {
+            "KERNELGAUGE_DEVICE": device,
+            "CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else "",
+            "KERNELGAUGE_GPU_PIDS": " ".join(map(str, gpu.pids if gpu else ())),
+        }
 
     def _child_environment(self) -> dict[str, str]:
         """The servers' own, so that what is left out is not in a child's memory either."""
@@ -247,7 +272,6 @@ class Session:
             raise MachineError(f"Cannot use the cache at {cache_root()}: {error.strerror}.", hint) from None
         return env | {
             "CUDA_VISIBLE_DEVICES": self._offered_gpu.uuid if self._offered_gpu else "",
-            "KERNELGAUGE_GPU_PIDS": " ".join(map(str, self._offered_gpu.pids if self._offered_gpu else ())),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU before a fork spoils it after
             "THP_MEM_ALLOC_ENABLE": "1",  # or page faults are most of a large CPU tensor's time
             "TORCH_EXTENSIONS_DIR": "extensions",  # relative: inside each child's own folder
@@ -262,11 +286,6 @@ def _cannot_keep_bytecode(package: str) -> bool:
     if not spec or not spec.cached or not spec.origin or os.path.exists(spec.cached):
         return False
     return sys.dont_write_bytecode or not os.access(os.path.dirname(spec.origin), os.W_OK)
-
-
-def _device_environment(device: str) -> dict[str, str]:
-    """Only a child whose device is cuda sees the GPU."""
-    return {"KERNELGAUGE_DEVICE": device} | ({} if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def _cpu_name() -> str:

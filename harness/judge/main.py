@@ -22,6 +22,7 @@ from harness.core.text import printable
 from harness.core.wire import Channel, Message
 from harness.judge.audit import Audit, audit
 from harness.judge.exchange import Exchange
+from harness.judge.health import gpu_fault
 from harness.judge.reference import Reference
 from harness.judge.room import taken_by_strangers
 from harness.judge.stress import JudgeSpoilt
@@ -185,6 +186,9 @@ def serve(fd: int) -> None:
     gc.freeze()  # which makes the collection after each row quick
     while True:
         job = supervisor.receive()
+        if "health" in job:
+            supervisor.send({"fault": gpu_fault(device)})
+            continue
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
                 link = _ReportingLink(worker, supervisor)

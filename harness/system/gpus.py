@@ -85,13 +85,19 @@ def select_visible(uuids: list[str], variable: str | None) -> list[int]:
     return chosen
 
 
-def choose_gpu(device: str) -> Gpu | None:
-    """The GPU that the `device` setting asks for; of several, the first."""
+def choose_gpus(device: str) -> list[Gpu]:
+    """The GPUs that the `device` setting asks for. `auto` takes the first, and `cuda` all."""
     gpus = [] if device == "cpu" else visible_gpus()
     if device in ("cpu", "auto"):
-        return gpus[0] if gpus else None
-    wanted = [int(index) for index in (device.partition(":")[2] or "0").split(",")]
+        return gpus[:1]
+    listed = device.partition(":")[2]
+    wanted = [int(index) for index in listed.split(",")] if listed else range(max(len(gpus), 1))
     if max(wanted) >= len(gpus):
         hint = "Run `kernelgauge doctor`, or pass --device cpu."
         raise UsageError(f"--device {device}: this machine shows {len(gpus)} GPUs.", hint)
-    return gpus[wanted[0]]
+    return [gpus[index] for index in dict.fromkeys(wanted)]
+
+
+def choose_gpu(device: str) -> Gpu | None:
+    """Of several, the first."""
+    return next(iter(choose_gpus(device)), None)

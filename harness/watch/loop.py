@@ -14,7 +14,8 @@ from harness.core.records import Candidate
 from harness.core.result import Result
 from harness.engine.events import Activity, Event, Finished
 from harness.engine.job import Job, read_job
-from harness.engine.pipeline import Pipeline
+from harness.engine.local import LocalStages
+from harness.engine.scheduler import Scheduler
 from harness.engine.session import Session
 from harness.store.run_folder import RunFolder
 from harness.watch.files import Files, Snapshot
@@ -127,21 +128,20 @@ class Watch:
         try:
             with (
                 Session(self._target.workspace.settings, interactive=True) as session,
-                contextlib.closing(Pipeline(session)) as pipeline,
+                contextlib.closing(Scheduler(stages := LocalStages(session))) as scheduler,
             ):
                 folder.write_environment(environment := session.environment())
                 self._view.ready(environment)
-                _ = session.builder  # made once, before the threads need it
                 with _Inbox(self._files, session).open() as inbox:
                     while True:
-                        self._take_up(inbox, session, pipeline)
+                        self._take_up(inbox, session, scheduler, stages)
         finally:
             if self._seen:
                 folder.close("finished")
             else:
                 folder.discard()
 
-    def _take_up(self, inbox: _Inbox, session: Session, pipeline: Pipeline) -> None:
+    def _take_up(self, inbox: _Inbox, session: Session, scheduler: Scheduler, stages: LocalStages) -> None:
         snapshot, path = inbox.take(), self._target.candidate.path
         started = time.monotonic()
         if snapshot.source is None:
@@ -153,11 +153,11 @@ class Watch:
         job = read_job(candidate)
         if self._files.read() != snapshot:
             return None  # the job may hold a later save, which is on its way
-        self._forget_what_changed(snapshot, candidate, pipeline)
+        self._forget_what_changed(snapshot, candidate, stages)
         judged = Judged(self._journal.begin(path, {path: snapshot.source, **snapshot.helpers}))
         self._view.begin(judged.save, candidate)
         with inbox.overtaking(snapshot, job):
-            pipeline.run(iter([job]), self._journal, lambda event: self._on_event(event, judged, started))
+            scheduler.run([job], self._journal, lambda event: self._on_event(event, judged, started))
         judged.total_s = time.monotonic() - started
         self._conclude(snapshot, job, judged)
         if job.device == "cuda":
@@ -165,16 +165,16 @@ class Watch:
         if judged.save.number % _SAVES_BETWEEN_TRIMS == 1:
             session.cache.trim()
 
-    def _forget_what_changed(self, snapshot: Snapshot, candidate: Candidate, pipeline: Pipeline) -> None:
+    def _forget_what_changed(self, snapshot: Snapshot, candidate: Candidate, stages: LocalStages) -> None:
         before, self._seen = self._seen, snapshot
         if before == snapshot:  # saved again, perhaps for the sake of a file that is not watched
-            pipeline.forget_problems()
+            stages.forget_problems()
         if not before or before.problem != snapshot.problem:
             self._history = History(candidate.problem.settings.min_effect_percent)
         if before and before.problem != snapshot.problem:
             self._view.note("The problem has changed, so earlier saves are no longer compared.")
             self._journal.mark_best(None)
-            pipeline.forget_problems()
+            stages.forget_problems()
         # Python takes a module's bytecode for current if its size and the second of its saving match.
         old = before.helpers | before.problem if before else {}
         for path, data in (snapshot.helpers | snapshot.problem).items():
@@ -193,7 +193,7 @@ class Watch:
     def _conclude(self, snapshot: Snapshot, job: Job, judged: Judged) -> None:
         """Workers get the file's text from the job, but read helpers and the reference from the disk."""
         others_changed = replace(self._files.read(), source=snapshot.source) != snapshot
-        if others_changed or len(judged.rows) < len(job.cases):
+        if others_changed or len(judged.rows) < len(job.candidate.problem.cases):
             return self._view.note(f"Save {judged.save.number} was overtaken by a change.")
         self._history.add(judged.save)
         self._journal.mark_best(self.best)

@@ -1,0 +1,63 @@
+"""What the scheduler asks of the place where work is done: this machine, or a cluster."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from harness.core.result import Result
+from harness.engine.job import Job
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One row on its way to a store. `log` is what the job has printed since its last row."""
+
+    result: Result
+    samples: Mapping[str, Any] | None = None
+    log: str = ""
+
+
+class StationLost(Exception):
+    """A station is gone or broken, by no fault of the candidate. Its work moves to another."""
+
+
+class Station(Protocol):
+    """Judges one job at a time on one device, always from the same thread."""
+
+    name: str
+    kind: str  # a job goes to any station of the kind that its build names
+    needs_quiet: bool  # it times on the cores that everything else uses, so all that waits for it
+
+    def judge(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Outcome]:
+        """A row for each of `job.cases`, or StationLost. `upcoming` will probably come here next."""
+
+
+class Stages(Protocol):
+    @property
+    def builders(self) -> int:
+        """How many builds may run at once, now."""
+
+    @property
+    def patience_s(self) -> float:
+        """How long jobs wait for a new station once the last of their kind is lost."""
+
+    def start(self, add: Callable[[Station], None]) -> None:
+        """Hands over the stations. More may be added later, from any thread."""
+
+    def build(self, job: Job, alone: bool) -> str | list[Outcome]:
+        """The kind of station that the job needs, or all its rows. Called from many threads.
+
+        A job that is `alone` has no other in flight, and someone may be waiting for it.
+        """
+
+    def interrupt(self, job: Job) -> None:
+        """Ends the work on an abandoned job soon. Called from any thread."""
+
+    def release(self, job: Job) -> None:
+        """The job is over, however it ended."""
+
+    def environment(self) -> dict[str, Any]:
+        """For run.json."""
+
+    def close(self) -> None:
+        """Ends all work, and wakes every thread that waits for some."""

@@ -1,0 +1,16 @@
+"""Where a job's rows go."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from harness.core.result import Result
+
+
+class Store(Protocol):
+    """Calls come from several threads, but one at a time. A log's place is returned, if it has one."""
+
+    def append(self, result: Result) -> None: ...
+
+    def append_samples(self, key: tuple[str, str, str], samples: Mapping[str, Any]) -> None: ...
+
+    def write_log(self, problem: str, solution: str, text: str) -> str | None: ...
