@@ -5,6 +5,9 @@
 
 # auto (a GPU if there is one), cpu, cuda or cuda:N.
 device: auto
+# Builds and judges on a Ray cluster: its HOST:PORT, auto for the one that this machine is in, or
+# local to start one. null uses this machine, without Ray.
+ray: null
 # Builds at a time. null uses every core.
 jobs: null
 # Seconds allowed for one build.

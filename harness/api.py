@@ -29,7 +29,7 @@ PathLike = str | os.PathLike[str]
 
 KEPT_CHECKS = 50
 # No stored row depends on these, so a resumed run may change them.
-_FREE_ON_RESUME = ("jobs", "cache_limit_gb", "baselines")
+_FREE_ON_RESUME = ("ray", "jobs", "cache_limit_gb", "baselines")
 
 
 def evaluate(

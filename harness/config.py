@@ -138,6 +138,17 @@ def _device(value: Any) -> str:
     return device
 
 
+def _ray(value: Any) -> str | None:
+    if value is None:
+        return None
+    found = re.fullmatch(
+        r"(?i:local|auto)|([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address := str(value).strip()
+    )
+    if not found or not 0 < int(found[2] or 1) < 2**16:
+        raise ValueError("local, auto, or the HOST:PORT that `ray start --head` printed")
+    return address if found[1] else address.lower()
+
+
 def _tolerance(value: Any) -> Tolerance:
     number = _number(0, 1e9)
     if isinstance(value, dict):
@@ -163,6 +174,7 @@ def _domain(value: Any) -> dict[str, list[float]]:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
+    "ray": _ray,
     "jobs": lambda value: None if value is None else _number(1, 1024, whole=True)(value),
     "build_timeout": _number(0.01, 86400),
     "stock_build": _flag,

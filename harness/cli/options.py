@@ -24,6 +24,9 @@ config_option = click.option("--config", metavar="NAME|FILE", help="A config in 
 device_option = click.option(
     "--device", metavar="cpu|cuda[:N,...]", help="cuda is every GPU. Default: the first GPU, else the CPU."
 )
+ray_option = click.option(
+    "--ray", metavar="HOST:PORT|auto|local", help="Build and judge on a Ray cluster. local starts one."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line on stdout.")
 dtype_option = click.option("--dtype", metavar="fp32|fp16|bf16", help="Run every problem in this dtype.")
 case_option = click.option(
@@ -53,6 +56,7 @@ _JUDGING_OPTIONS = (
 )
 _EVALUATION_OPTIONS = (
     *_JUDGING_OPTIONS,
+    ray_option,
     click.option(
         "--baseline",
         "baselines",

@@ -10,6 +10,7 @@ Tolerance = float | dict[str, float] | None
 @dataclass(frozen=True)
 class Settings:
     device: str = "auto"
+    ray: str | None = None
     jobs: int | None = None
     build_timeout: float = 600.0
     stock_build: bool = False
@@ -48,6 +49,7 @@ class Settings:
 # These describe a whole run, so a problem.yaml cannot set them.
 RUN_WIDE = (
     "device",
+    "ray",
     "jobs",
     "build_timeout",
     "stock_build",
