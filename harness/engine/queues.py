@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import chain
 
 from harness.engine.events import OnEvent
 from harness.engine.job import Job
@@ -36,7 +37,8 @@ class Waiting:
 
     def __init__(self) -> None:
         self._by_problem: dict[str, deque[Ticket]] = {}
-        self._recent: dict[str, deque[str]] = {}  # each station's problems, the latest first
+        self._recent: dict[str, list[str]] = {}  # each station's problems, the latest first
+        self._homes: dict[str, set[str]] = {}  # the inverse
 
     def __bool__(self) -> bool:
         return bool(self._by_problem)
@@ -57,25 +59,29 @@ class Waiting:
         if not self._by_problem[ticket.problem]:
             del self._by_problem[ticket.problem]
 
-    def knows_work(self, station: str) -> bool:
-        return any(problem in self._by_problem for problem in self._recent.get(station, ()))
+    def best_among(self, stations: Collection[str]) -> str:
+        """One that knows a waiting job's problem, else the first."""
+        homes = (station for problem in self._by_problem for station in self._homes.get(problem, ()))
+        return next((station for station in homes if station in stations), next(iter(stations)))
 
     def take(self, station: str) -> Ticket:
         """Of a problem that it knows, else of one that no station knows, else the oldest."""
-        recent = self._recent.setdefault(station, deque(maxlen=_REMEMBERED_PROBLEMS))
-        problem = next((each for each in recent if each in self._by_problem), None)
-        if problem is None:
-            known = {each for problems in self._recent.values() for each in problems}
-            problem = next((each for each in self._by_problem if each not in known), None)
+        recent = self._recent.get(station, [])
+        unknown = (each for each in self._by_problem if each not in self._homes)
+        problem = next(chain((each for each in recent if each in self._by_problem), unknown), None)
         ticket = self._oldest() if problem is None or self.is_overdue else self._by_problem[problem][0]
         self.remove(ticket)
-        if ticket.problem in recent:
-            recent.remove(ticket.problem)
-        recent.appendleft(ticket.problem)
+        self.forget(station)
+        self._recent[station] = list(dict.fromkeys([ticket.problem, *recent]))[:_REMEMBERED_PROBLEMS]
+        for each in self._recent[station]:
+            self._homes.setdefault(each, set()).add(station)
         return ticket
 
     def forget(self, station: str) -> None:
-        self._recent.pop(station, None)
+        for problem in self._recent.pop(station, ()):
+            self._homes[problem].remove(station)
+            if not self._homes[problem]:
+                del self._homes[problem]
 
     def _oldest(self) -> Ticket:
         return min((tickets[0] for tickets in self._by_problem.values()), key=lambda ticket: ticket.since)

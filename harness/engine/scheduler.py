@@ -5,33 +5,23 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
 from harness.core.errors import MachineError
 from harness.core.result import Result, Status
+from harness.engine.crew import Crew, Seat
 from harness.engine.events import Activity, Finished, OnEvent
 from harness.engine.job import Job
-from harness.engine.queues import Ticket, Waiting
+from harness.engine.queues import Ticket
 from harness.engine.stages import Outcome, Stages, Station, StationLost
 from harness.engine.store import Store
 
 _WINDOW, _WINDOW_PER_STATION = 128, 16  # jobs in flight, which bounds the supervisor's memory
-_AHEAD = 2  # a CUDA context takes about as long to make as a small candidate to judge
 _MOST_LOSSES = 3  # a candidate may be what takes stations down
 _MOST_BUILDERS = 4096
 _LEAVING_S = 2  # a station that waits for another run's lock cannot be woken
-
-
-@dataclass(eq=False)
-class _Seat:
-    """A station, and the thread that drives it."""
-
-    station: Station
-    inbox: SimpleQueue[tuple[Ticket, list[Job]] | None] = field(default_factory=SimpleQueue)
-    claimed: deque[Ticket] = field(default_factory=deque)
-    busy: bool = False
 
 
 class Scheduler:
@@ -46,10 +36,8 @@ class Scheduler:
         self._tickets: dict[int, Ticket] = {}
         self._unbuilt: deque[Ticket] = deque()
         self._building = 0
-        self._waiting: defaultdict[str, Waiting] = defaultdict(Waiting)
-        self._seats: list[_Seat] = []
+        self._crews: defaultdict[str, Crew] = defaultdict(Crew)
         self._threads: list[threading.Thread] = []
-        self._deserted: dict[str, float] = {}  # since when a kind has had jobs and no station
         self._quiet = False
         self._pool = ThreadPoolExecutor(_MOST_BUILDERS)
         try:
@@ -61,12 +49,13 @@ class Scheduler:
     @property
     def window(self) -> int:
         """How many jobs in flight keep everything busy."""
-        return max(_WINDOW, _WINDOW_PER_STATION * len(self._seats) + 2 * self.stages.builders)
+        stations = sum(len(crew.seats) for crew in list(self._crews.values()))
+        return max(_WINDOW, _WINDOW_PER_STATION * stations + 2 * self.stages.builders)
 
     def stations(self) -> dict[str, bool]:
         """Whether each one that is in service is busy."""
         with self._lock:
-            return {seat.station.name: seat.busy for seat in self._seats}
+            return {name: name in crew.busy for crew in self._crews.values() for name in crew.seats}
 
     def environment(self) -> dict[str, Any]:
         environment = self.stages.environment()
@@ -90,12 +79,12 @@ class Scheduler:
         job.abandon()
         self.stages.interrupt(job)
         with self._lock:
-            ticket = self._tickets.get(id(job))
-            queues: list[Waiting | deque[Ticket]] = [self._unbuilt, *self._waiting.values()]
-            queues += [seat.claimed for seat in self._seats]
-            if not ticket or (queue := next((each for each in queues if ticket in each), None)) is None:
+            if not (ticket := self._tickets.get(id(job))):
                 return
-            queue.remove(ticket)
+            if ticket in self._unbuilt:
+                self._unbuilt.remove(ticket)
+            elif not any(crew.withdraw(ticket) for crew in self._crews.values()):
+                return
             self._dispatch()
         self._finish(ticket)
 
@@ -117,24 +106,23 @@ class Scheduler:
         with self._storing:
             self._closed = True
         with self._lock:
-            for seat in self._seats:
+            for seat in (seat for crew in self._crews.values() for seat in crew.seats.values()):
                 seat.inbox.put(None)
         self.stages.close()
         self._pool.shutdown(cancel_futures=True)
         deadline = time.monotonic() + _LEAVING_S
-        for thread in self._threads:
+        for thread in list(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
         for ticket in list(self._tickets.values()):
             self._finish(ticket)
 
     def _add(self, station: Station) -> None:
-        seat = _Seat(station)
+        seat = Seat(station)
         thread = threading.Thread(target=self._serve, args=(seat,), name=station.name, daemon=True)
         with self._lock:
             if not self._closed:
-                self._seats.append(seat)
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                self._deserted.pop(station.kind, None)
+                self._crews[station.kind].add(seat)
+                self._threads.append(thread)
                 self.retired.pop(station.name, None)
                 thread.start()
                 self._dispatch()
@@ -143,49 +131,26 @@ class Scheduler:
         """Starts all that can start. Runs under the lock, after every change."""
         if self._closed:
             return
-        quiet = [seat for seat in self._seats if seat.station.needs_quiet]
-        others = [seat for seat in self._seats if not seat.station.needs_quiet]
-        wants_quiet = [self._waiting[seat.station.kind] for seat in quiet if self._has_work(seat)]
-        self._quiet = self._quiet and bool(wants_quiet)
-        if not (self._quiet or any(waiting.is_overdue for waiting in wants_quiet)):
+        quiet = [crew for crew in self._crews.values() if crew.needs_quiet and crew.has_work]
+        others = [crew for crew in self._crews.values() if not crew.needs_quiet]
+        self._quiet = self._quiet and bool(quiet)
+        if self._quiet and not any(crew.busy for crew in quiet) and self._kept_waiting(others):
+            self._quiet = False
+            for ticket in (ticket for crew in quiet for ticket in crew.waiting):
+                ticket.since = time.monotonic()
+        if not (self._quiet or any(crew.waiting.is_overdue for crew in quiet)):
             while self._unbuilt and self._building < self.stages.builders:
                 self._building += 1
                 self._pool.submit(self._build, self._unbuilt.popleft(), len(self._tickets) == 1)
-            self._seat_jobs(others)
-        elif self._quiet and not any(seat.busy for seat in quiet) and self._others_are_overdue(others):
-            self._quiet = False
-            for ticket in (ticket for waiting in wants_quiet for ticket in waiting):
-                ticket.since = time.monotonic()
-            return self._dispatch()
-        if wants_quiet and not self._building and not any(seat.busy for seat in others):
+            for crew in others:
+                crew.start_jobs()
+        if quiet and not self._building and not any(crew.busy for crew in others):
             self._quiet = True
-            self._seat_jobs(quiet)
+            for crew in quiet:
+                crew.start_jobs()
 
-    def _has_work(self, seat: _Seat) -> bool:
-        return seat.busy or bool(seat.claimed or self._waiting[seat.station.kind])
-
-    def _others_are_overdue(self, others: list[_Seat]) -> bool:
-        return any(self._waiting[seat.station.kind].is_overdue for seat in others)
-
-    def _seat_jobs(self, seats: list[_Seat]) -> None:
-        """Every idle station gets a job before any claims more. One with nothing to do takes a claim over."""
-        idle = [seat for seat in seats if not seat.busy]
-        idle.sort(key=lambda seat: not self._waiting[seat.station.kind].knows_work(seat.station.name))
-        starting, fullest = [], [seat for seat in seats if seat.claimed and seat.busy]
-        for seat in idle:
-            if seat.claimed:
-                starting.append((seat, seat.claimed.popleft()))
-            elif waiting := self._waiting[seat.station.kind]:
-                starting.append((seat, waiting.take(seat.station.name)))
-            elif other := next(
-                (s for s in fullest if s.claimed and s.station.kind == seat.station.kind), None
-            ):
-                starting.append((seat, other.claimed.pop()))
-        for seat, ticket in starting:
-            while len(seat.claimed) < _AHEAD and (waiting := self._waiting[seat.station.kind]):
-                seat.claimed.append(waiting.take(seat.station.name))
-            seat.busy = True
-            seat.inbox.put((ticket, [each.job for each in seat.claimed]))
+    def _kept_waiting(self, others: list[Crew]) -> bool:
+        return any(crew.seats and crew.waiting.is_overdue for crew in others)
 
     def _build(self, ticket: Ticket, alone: bool) -> None:
         kind, failure = None, None
@@ -208,16 +173,16 @@ class Scheduler:
             self._dispatch()
 
     def _queue(self, ticket: Ticket, kind: str) -> None:
-        self._waiting[kind].add(ticket)
+        self._crews[kind].waiting.add(ticket)
         self._watch_for_desertion(kind)
 
-    def _serve(self, seat: _Seat) -> None:
+    def _serve(self, seat: Seat) -> None:
         while handed := seat.inbox.get():
             if not self._judge(seat, *handed):
                 return
             del handed  # or an idle station would keep its last job
 
-    def _judge(self, seat: _Seat, ticket: Ticket, upcoming: list[Job]) -> bool:
+    def _judge(self, seat: Seat, ticket: Ticket, upcoming: list[Job]) -> bool:
         """False if that was the end of the station."""
         failure = None
         try:
@@ -230,7 +195,7 @@ class Scheduler:
         except BaseException as error:
             failure = error
         with self._lock:
-            seat.busy = False
+            self._crews[seat.station.kind].rest(seat)
             self._dispatch()
         self._finish(ticket, failure)
         return True
@@ -254,16 +219,16 @@ class Scheduler:
         finally:
             getattr(outcomes, "close", lambda: None)()
 
-    def _retire(self, seat: _Seat, ticket: Ticket, why: str) -> None:
+    def _retire(self, seat: Seat, ticket: Ticket, why: str) -> None:
         name, kind = seat.station.name, seat.station.kind
         ticket.losses += 1
         retried = ticket.job.cases and ticket.losses < _MOST_LOSSES
         with self._lock:
             self.retired[name] = why
-            self._seats.remove(seat)
-            self._waiting[kind].forget(name)
-            for each in [*([ticket] if retried else []), *seat.claimed]:
-                self._waiting[kind].add(each)
+            self._threads.remove(threading.current_thread())
+            if retried:
+                self._crews[kind].waiting.add(ticket)
+            self._crews[kind].retire(seat)
             self._watch_for_desertion(kind)
             self._dispatch()
         if not retried:
@@ -275,18 +240,18 @@ class Scheduler:
                 self._finish(ticket, error)
 
     def _watch_for_desertion(self, kind: str) -> None:
-        if kind not in self._deserted and all(seat.station.kind != kind for seat in self._seats):
-            since = self._deserted[kind] = time.monotonic()
+        crew = self._crews[kind]
+        if not crew.seats and crew.deserted_since is None:
+            since = crew.deserted_since = time.monotonic()
             timer = threading.Timer(self.stages.patience_s, self._give_up, (kind, since))
             timer.daemon = True
             timer.start()
 
     def _give_up(self, kind: str, since: float) -> None:
         with self._lock:
-            if self._deserted.get(kind) != since:
+            if self._crews[kind].deserted_since != since:
                 return
-            del self._deserted[kind]
-            stranded = list(self._waiting.pop(kind, ()))
+            stranded = list(self._crews.pop(kind).waiting)
             causes = "".join(f" {name}: {why}." for name, why in list(self.retired.items())[-4:])
         hint = "Finished rows are kept. Mend the device, then run again with --resume."
         for ticket in stranded:
