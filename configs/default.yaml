@@ -20,6 +20,8 @@ cache_limit_gb: 10
 baselines: []
 # Keeps workers and compilers from the network and from other files, where the kernel can.
 confine: true
+# true confines the judge too, which runs the references. `serve` turns it on.
+confine_judge: false
 # Runs each candidate under compute-sanitizer. Slow.
 sanitize: false
 # true judges each draft of a .md or .txt answer as its own row, and false only the last complete one.

@@ -181,6 +181,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "cache_limit_gb": _number(0, 1e6),
     "baselines": _names,
     "confine": _flag,
+    "confine_judge": _flag,
     "sanitize": _flag,
     "all_drafts": _flag,
     "lenient": _flag,

@@ -17,6 +17,7 @@ class Settings:
     cache_limit_gb: float = 10.0
     baselines: list[str] = field(default_factory=list)
     confine: bool = True
+    confine_judge: bool = False
     sanitize: bool = False
     all_drafts: bool = False
     lenient: bool = True
@@ -56,6 +57,7 @@ RUN_WIDE = (
     "cache_limit_gb",
     "baselines",
     "confine",
+    "confine_judge",
     "sanitize",
     "all_drafts",
     "lenient",

@@ -22,7 +22,7 @@ from harness.core.settings import Settings
 from harness.core.version import __version__
 from harness.core.wire import Channel, ChannelClosed
 from harness.engine.confining import Confiner, user_of
-from harness.system.confinement import allowed_environment
+from harness.system.confinement import MAY_SIGNAL, allowed_environment
 from harness.system.gpus import Gpu, choose_gpus
 from harness.system.paths import cache_root
 from harness.system.processes import Child, ForkServer, Wrapper
@@ -139,8 +139,11 @@ class Session:
         return dict(self._server.facts()["torch"])
 
     def start(self, entry: str, device: str) -> tuple[Child, socket.socket]:
-        """Forks a judge, which is not confined."""
-        return self._server.call(entry, self._device_environment(device))
+        """Forks a judge, which only `confine_judge` confines."""
+        env, parts = self._device_environment(device), self.confiner.parts(user_of(device, None))
+        if parts is None or not self.settings.confine_judge:
+            return self._server.call(entry, env)
+        return self._server.call(entry, env | {"TRITON_CACHE_DIR": "~/triton"}, confine=(*parts, MAY_SIGNAL))
 
     def start_worker(
         self,
@@ -169,7 +172,8 @@ class Session:
             done = self.cache.bytecode_folder() / "inductor" if self._inductor_lacks_bytecode else None
             self._inductor_lacks_bytecode = False
             if done and not done.exists():
-                child, end = self.start("harness.worker.main:import_inductor", "cpu")
+                entry = "harness.worker.main:import_inductor"
+                child, end = self._server.call(entry, self._device_environment("cpu"))
                 with child, end, contextlib.suppress(TimeoutError, OSError):
                     child.wait(READY_TIMEOUT_S)
                     done.touch()

@@ -15,6 +15,7 @@ from harness.system import landlock
 
 NAMESPACES, LANDLOCK = "namespaces", "landlock"
 PARTS = (LANDLOCK, NAMESPACES)
+MAY_SIGNAL = "may-signal"  # among the parts of a judge, which pauses workers that are not its children
 
 _ALLOWED = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|LANGUAGE|TZ|TMPDIR|VIRTUAL_ENV|CONDA_PREFIX|CONDA_BUILD_SYSROOT"
@@ -64,9 +65,9 @@ def map_users(pid: int, child: socket.socket) -> None:
             child.send(b".")
 
 
-def restrict(writable: Sequence[str]) -> None:
+def restrict(writable: Sequence[str], may_signal: bool = False) -> None:
     """Leaves the current folder and `writable` open to writes. CUDA names its threads through /proc/self."""
-    landlock.restrict([".", *writable, *_DEVICES, *glob.glob("/dev/nvidia*"), "/proc/self"])
+    landlock.restrict([".", *writable, *_DEVICES, *glob.glob("/dev/nvidia*"), "/proc/self"], may_signal)
 
 
 def probe(fd: int) -> None:

@@ -145,7 +145,7 @@ def _confine(request: Message, parent: socket.socket) -> None:
     if confinement.NAMESPACES in request["confine"]:
         confinement.enter_namespaces(parent)
     if confinement.LANDLOCK in request["confine"]:
-        confinement.restrict(request["writable"])
+        confinement.restrict(request["writable"], confinement.MAY_SIGNAL in request["confine"])
 
 
 def _kill_children(spare: set[int]) -> None:

@@ -28,7 +28,7 @@ def abi() -> int:
         return 0
 
 
-def restrict(writable: Iterable[str]) -> None:
+def restrict(writable: Iterable[str], may_signal: bool = False) -> None:
     """Binds the calling thread. Reading, executing and ioctls on devices are left alone."""
     version = abi()
     on_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
@@ -36,7 +36,7 @@ def restrict(writable: Iterable[str]) -> None:
         "=QQQ",
         on_files | _CHANGE_FOLDER,
         _BIND_AND_CONNECT_TCP if version >= 4 else 0,
-        _SCOPE_SIGNAL if version >= 6 else 0,
+        _SCOPE_SIGNAL if version >= 6 and not may_signal else 0,
     )
     ruleset = _call(_CREATE_RULESET, attributes, len(attributes), 0)
     for path in writable:
