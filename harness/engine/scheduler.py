@@ -15,7 +15,7 @@ from harness.engine.crew import Crew, Seat
 from harness.engine.events import Activity, Finished, OnEvent
 from harness.engine.job import Job
 from harness.engine.queues import Ticket
-from harness.engine.stages import Outcome, Stages, Station, StationLost
+from harness.engine.stages import Outcome, Stages, Station, StationAbsent, StationLost
 from harness.engine.store import Store
 
 _WINDOW, _WINDOW_PER_STATION = 128, 16  # jobs in flight, which bounds the supervisor's memory
@@ -190,6 +190,7 @@ class Scheduler:
             if not ticket.job.abandoned:
                 self._keep_all(ticket, seat.station.judge(ticket.job, upcoming))
         except StationLost as loss:
+            ticket.losses += not isinstance(loss, StationAbsent)
             self._retire(seat, ticket, str(loss))
             return False
         except BaseException as error:
@@ -221,7 +222,6 @@ class Scheduler:
 
     def _retire(self, seat: Seat, ticket: Ticket, why: str) -> None:
         name, kind = seat.station.name, seat.station.kind
-        ticket.losses += 1
         retried = ticket.job.cases and ticket.losses < _MOST_LOSSES
         with self._lock:
             self.retired[name] = why

@@ -21,6 +21,10 @@ class StationLost(Exception):
     """A station is gone or broken, by no fault of the candidate. Its work moves to another."""
 
 
+class StationAbsent(StationLost):
+    """It was gone before it got the job, so the job cannot be what took it down."""
+
+
 class Station(Protocol):
     """Judges one job at a time on one device, always from the same thread."""
 
