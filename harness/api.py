@@ -45,6 +45,7 @@ def evaluate(
     `reference` is a reference file, its folder, or the name of a problem. `candidates` is one path or
     several, each a file or a folder; with a problem's name it defaults to that problem's solutions.
     `config` is a config's name or path, and `settings` override it. `output` is the run folder.
+    With `ray="HOST:PORT"`, `"auto"` or `"local"`, the work is done on a Ray cluster.
 
     A candidate's fault is a Result. Bad arguments raise UsageError, and a broken machine MachineError.
     Prints nothing.
@@ -201,7 +202,8 @@ def _select_for_sweep(targets: tuple[str, ...], workspace: Workspace) -> list[Ca
         raise UsageError("A sweep covers one problem.", "Name it, or some of its solutions.")
     if problem.name.lower() not in (target.rstrip("/").lower() for target in targets):
         return candidates
-    if choose_gpu(workspace.settings.device):
+    device, elsewhere = workspace.settings.device, workspace.settings.ray not in (None, "local")
+    if device.startswith("cuda") if elsewhere else choose_gpu(device):
         candidates = [each for each in candidates if guess_file_backend(each.path) != "cpp"] or candidates
     return candidates + ([] if workspace.settings.baselines else workspace.baselines(problem))
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SPARE_SECONDS = 3600
+_KINDS = ("builds", "triton", "python", "shipped")
 
 
 class BuildCache:
@@ -31,6 +32,10 @@ class BuildCache:
 
     def triton_folder(self, key: str) -> Path:
         return self._open_entry("triton", key)
+
+    def shipped_folder(self, key: str) -> Path:
+        """For files that have come from another machine."""
+        return self._open_entry("shipped", key)
 
     def bytecode_folder(self) -> Path:
         return self._open_entry("python", "bytecode")
@@ -103,9 +108,7 @@ class BuildCache:
     def _entries(self) -> list[tuple[float, int, Path]]:
         """Last use, bytes and folder. Another process may be evicting meanwhile."""
         entries = []
-        for entry in (
-            each for kind in ("builds", "triton", "python") for each in self.root.glob(f"{kind}/*")
-        ):
+        for entry in (each for kind in _KINDS for each in self.root.glob(f"{kind}/*")):
             with contextlib.suppress(OSError):
                 files = [os.path.join(folder, name) for folder, _, names in os.walk(entry) for name in names]
                 entries.append((entry.stat().st_mtime, sum(os.lstat(file).st_size for file in files), entry))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,28 @@ def build_key(request: Request, recipe: Recipe, toolchain: Toolchain, torch: dic
         [torch["version"], torch["git_version"], torch["python"]],
         [os.environ.get(name) for name in _COMPILER_VARIABLES],
         _cpu_features() if any(argument.endswith("=native") for argument in arguments) else None,
+    )
+
+
+def travel_key(request: Request, roots: Sequence[str]) -> str | None:
+    """The same for one request on two nodes with the same software, where its files lie under `roots`.
+
+    None if what it builds depends on the machine that builds it.
+    """
+    flags = (request.cflags, request.cuda_cflags, request.ldflags, request.arch_flags)
+    added = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
+    if any(re.search(r"\bnative\b", flag) for group in (*flags, added) for flag in group):
+        return None
+    sources = [(source.name, source.text) for source in request.sources]
+    headers = list(_local_headers(request))
+    text = json.dumps(
+        [request.name, sources, flags, added, headers, request.with_cuda, request.is_python_module],
+        ensure_ascii=False,
+    )
+    for root in roots:
+        text = text.replace(root, "")
+    return digest(
+        re.sub(rf"{re.escape(request.temp_folder)}(/tmp\w{{8}})?", "", text) if request.temp_folder else text
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from harness.cli.options import config_option, device_option, json_option, read_flags, root_option
+from harness.cli.options import config_option, device_option, json_option, ray_option, read_flags, root_option
 from harness.cli.output import emit, print_columns
 
 
@@ -15,17 +15,24 @@ from harness.cli.output import emit, print_columns
 @config_option
 @root_option
 @device_option
+@ray_option
 @json_option
-def doctor(config: str | None, root: Path | None, device: str | None, as_json: bool) -> None:
-    """Show what this machine can build and run."""
+def doctor(config: str | None, root: Path | None, device: str | None, ray: str | None, as_json: bool) -> None:
+    """Show what this machine, or a cluster, can build and run."""
     from harness.discover.workspace import Workspace, load_config
+    from harness.engine.pipeline import open_scheduler
     from harness.engine.session import Session
 
-    workspace = Workspace(root, load_config(root, config), read_flags({"device": device}))
-    with Session(workspace.settings) as session:
-        if session.gpu:
-            session.fit_confinement()
-        environment = session.environment() | {"workspace": str(workspace.root)}
+    workspace = Workspace(root, load_config(root, config), read_flags({"device": device, "ray": ray}))
+    if workspace.settings.ray:
+        with open_scheduler(workspace.settings, expect_triton=False) as scheduler:
+            environment = scheduler.environment()
+    else:
+        with Session(workspace.settings) as session:
+            if session.gpu:
+                session.fit_confinement()
+            environment = session.environment()
+    environment["workspace"] = str(workspace.root)
     if as_json:
         emit(json.dumps(environment) + "\n")
         return
@@ -39,6 +46,10 @@ def doctor(config: str | None, root: Path | None, device: str | None, as_json: b
 def _spell(value: Any) -> str:
     if isinstance(value, dict) and "parts" in value:
         return _confinement(value)
+    if isinstance(value, dict) and all(isinstance(node, dict) for node in value.values()):
+        return ", ".join(
+            f"{name} (cores: {node['cores']}, GPUs: {node['gpus']})" for name, node in value.items()
+        )
     if isinstance(value, dict):
         capability = value["capability"]
         capability = capability if isinstance(capability, str) else ".".join(map(str, capability))

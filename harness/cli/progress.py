@@ -19,6 +19,7 @@ from harness.cli.output import emit, make_console, say
 from harness.core.result import Result
 from harness.core.text import printable
 from harness.engine.events import Activity, Event, Planned
+from harness.report.cells import count
 from harness.report.table import plain_line
 from harness.store.run_folder import Key, json_line
 
@@ -114,4 +115,11 @@ class Display:
 
 def _device_name(environment: Mapping[str, Any]) -> str:
     gpu = environment.get("gpu")
-    return f"{environment.get('device')} ({gpu['name'] if gpu else environment.get('cpu')})"
+    name = f"{environment.get('device')} ({gpu['name'] if gpu else environment.get('cpu')})"
+    nodes = environment.get("nodes")
+    return f"{name}, on Ray: {_cluster_size(nodes)}" if nodes else name
+
+
+def _cluster_size(nodes: Mapping[str, Mapping[str, int]]) -> str:
+    cores, gpus = (sum(node[key] for node in nodes.values()) for key in ("cores", "gpus"))
+    return f"{count(len(nodes), 'node')}, {count(cores, 'core')}, {count(gpus, 'GPU')}"

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from harness.core.errors import UsageError
@@ -17,6 +18,11 @@ _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\.?)([\w.]*)[ \t]+)?import\b[ \t]*(\
 _NAMED_SOURCE = re.compile(r"""["'<]/?([\w./-]{1,200}\.(?:cu|cuh|cpp|cc|cxx|h|hpp))["'>]""")
 _JOINED = re.compile(r"""(?<=["'/])([\w-]+|\.\.)["'][ \t]*[/,][ \t]*["']""")  # "csrc" / "a.cu", or a comma
 _TUNING = re.compile(r"tun(e|ing)|bench|compile\b", re.I)
+_QUOTED = re.compile(r"""(?:["'}]|-I)/?(\w[\w.-]{0,99}(?:/\w[\w.-]{0,99}){0,8})/?(?=["'])""")  # never `..`
+_LISTING = re.compile(r"\b(r?glob|listdir|iterdir|scandir)\(")
+_NATIVE = (".cu", ".cuh", ".c", ".cpp", ".cc", ".cxx", ".h", ".hpp", ".inl", ".inc")
+_CODE = (*_NATIVE, ".py")
+_MAX_IN_FOLDER = 5000
 MAX_HELPERS = 100
 
 
@@ -41,7 +47,7 @@ def read_solution(
         if not re.search(rf"\b{function}\b", source):
             raise Finding(Status.COMPILE_ERROR, "no_model_new", f"the file has no {function}", phase="import")
         source += f"\nModelNew = {function}\n"
-    texts = _with_helpers(path, source)
+    texts = [text for _, text in _with_helpers(path, source)]
     code = re.sub(r"(?m)(^|\s)(# |// ).*", "", "\n".join(texts))
     warning = answer.skipped_draft() if answer and not draft else None
     mentions_triton = any("triton" in text for text in texts)
@@ -68,6 +74,25 @@ def possible_helpers(folder: Path, file: Path, text: str) -> list[Path]:
     return list(dict.fromkeys(Path(os.path.normpath(path)) for path in paths))
 
 
+def needed_files(path: Path, source: str) -> list[Path]:
+    """What another machine needs in order to run `source`: its helpers, and what they name in quotes.
+
+    Of a folder that is named, and of one that is listed, the code is taken.
+    """
+    found = _with_helpers(path, source)
+    files = [file for file, _ in found[1:]]
+    for naming, text in found:
+        names = dict.fromkeys(_QUOTED.findall(text) + _QUOTED.findall(_JOINED.sub(r"\1/", text)))
+        for place in (top / name for top in {found[0][0].parent, naming.parent} for name in names):
+            if os.path.isdir(place):
+                files += islice((each for each in place.rglob("*") if each.suffix in _CODE), _MAX_IN_FOLDER)
+            else:
+                files.append(place)
+        if _LISTING.search(text):
+            files += (each for each in naming.parent.glob("*.*") if each.suffix in _NATIVE)
+    return [file for file in dict.fromkeys(files) if os.path.isfile(file)]
+
+
 def _modules(folder: Path, file: Path, text: str) -> Iterator[Path]:
     for relative, package, names in _IMPORT.findall(text):
         for name in re.findall(r"[\w.]+", names) or [""]:
@@ -78,7 +103,7 @@ def _modules(folder: Path, file: Path, text: str) -> Iterator[Path]:
                     break
 
 
-def _with_helpers(path: Path, source: str) -> list[str]:
+def _with_helpers(path: Path, source: str) -> list[tuple[Path, str]]:
     path = Path(os.path.abspath(path))
     found, seen = [(path, source)], {path}
     for naming, text in found:  # it grows as helpers name helpers
@@ -87,4 +112,4 @@ def _with_helpers(path: Path, source: str) -> list[str]:
                 if file not in seen and len(seen) <= MAX_HELPERS and file.is_file():
                     seen.add(file)
                     found.append((file, read_source(file)))
-    return [text for _, text in found]
+    return found

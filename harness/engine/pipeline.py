@@ -1,6 +1,7 @@
 """discover -> build -> judge -> store. Start here to follow a candidate from its file to its rows.
 
-scheduler.py moves jobs between the stages, and local.py carries each stage out.
+scheduler.py moves jobs between the stages, and local.py carries each stage out, here or on the nodes of
+a cluster.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.core.records import Candidate
 from harness.core.settings import Settings
+from harness.engine.cluster.connection import open_cluster
 from harness.engine.events import OnEvent, Planned
 from harness.engine.job import Job, read_job
 from harness.engine.local import LocalStages
@@ -31,6 +33,13 @@ def run(candidates: Sequence[Candidate], settings: Settings, folder: RunFolder, 
 @contextlib.contextmanager
 def open_scheduler(settings: Settings, expect_triton: bool = True) -> Iterator[Scheduler]:
     """On the executor that the settings name."""
+    if settings.ray:
+        with (
+            open_cluster(settings, expect_triton) as stages,
+            contextlib.closing(Scheduler(stages)) as scheduler,
+        ):
+            yield scheduler
+        return
     with Session(settings, expect_triton) as session:
         with contextlib.closing(Scheduler(LocalStages(session))) as scheduler:
             yield scheduler

@@ -22,7 +22,7 @@ from harness.core.settings import Settings
 from harness.core.version import __version__
 from harness.core.wire import Channel, ChannelClosed
 from harness.engine.confining import Confiner, user_of
-from harness.system.confinement import MAY_SIGNAL, allowed_environment
+from harness.system.confinement import MAY_SIGNAL, allowed_environment, without_own_tokens
 from harness.system.gpus import Gpu, choose_gpus
 from harness.system.paths import cache_root
 from harness.system.processes import Child, ForkServer, Wrapper
@@ -37,10 +37,19 @@ class Session:
 
     An `interactive` session judges versions of one file, one at a time, while someone waits. They share
     a Triton cache, so that a launcher or an unchanged kernel is compiled once, and nvcc gets two cores.
+
+    On a cluster the GPUs are `assigned`. A session that only builds is given one that may be elsewhere.
     """
 
-    def __init__(self, settings: Settings, expect_triton: bool = True, interactive: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        expect_triton: bool = True,
+        interactive: bool = False,
+        assigned: list[Gpu] | None = None,
+    ) -> None:
         self.settings = settings
+        self._assigned = assigned
         self._interactive = interactive
         self._spare: tuple[Child, socket.socket] | None = None
         self._expect_triton = expect_triton
@@ -51,7 +60,8 @@ class Session:
 
     def __enter__(self) -> "Session":
         with contextlib.ExitStack() as exits:
-            self._offered_gpus = choose_gpus(self.settings.device)
+            on_cluster = self._assigned is not None
+            self._offered_gpus = (self._assigned or []) if on_cluster else choose_gpus(self.settings.device)
             self._offered_gpu = next(iter(self._offered_gpus), None)
             self.cache = BuildCache(cache_root(), self.settings.cache_limit_gb)
             # A TemporaryDirectory would be removed at the exit of any process that the caller forks.
@@ -62,10 +72,10 @@ class Session:
             if self.settings.sanitize:
                 self._require_sanitizer()
             env = self._child_environment()
-            self._server = ForkServer(scratch, env, "harness.worker.main:warm_up")
+            self._server = ForkServer(scratch, env, "harness.worker.main:warm_up", shielded=on_cluster)
             exits.callback(self._server.close)
             # A second server without torch, since forking a small process is much quicker.
-            self._compilers = ForkServer(scratch, env)
+            self._compilers = ForkServer(scratch, env, shielded=on_cluster)
             exits.callback(self._compilers.close)
             self.confiner = Confiner(self._compilers, scratch, self.settings.confine)  # while torch loads
             self._compilers.confine_commands = self.confiner.parts()
@@ -81,6 +91,11 @@ class Session:
         self.builder.close()
         self._server.close()
         self._compilers.close()
+
+    def check_servers(self, wait_s: float = 0) -> None:
+        """Raises MachineError if one has gone, or goes meanwhile."""
+        if self._server.is_gone(wait_s) or self._compilers.is_gone(0):
+            raise MachineError("Its fork server is gone.")
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -259,7 +274,7 @@ class Session:
 
     def _child_environment(self) -> dict[str, str]:
         """The servers' own, so that what is left out is not in a child's memory either."""
-        env = allowed_environment(os.environ) if self.settings.confine else dict(os.environ)
+        env = (allowed_environment if self.settings.confine else without_own_tokens)(os.environ)
         env.pop("TRITON_INTERPRET", None)
         env.setdefault("TORCH_CUDA_ARCH_LIST", "{}.{}+PTX".format(*self.capability))
         if "PYTHONPATH" in env:  # children run in folders of their own

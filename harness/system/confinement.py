@@ -41,6 +41,11 @@ def allowed_environment(env: Mapping[str, str]) -> dict[str, str]:
     return kept | {"PYTHONUSERBASE": site.getuserbase()}  # or Python would look for it under the new HOME
 
 
+def without_own_tokens(env: Mapping[str, str]) -> dict[str, str]:
+    """Even an unconfined child has no use for what opens the cluster or the service."""
+    return {name: value for name, value in env.items() if not re.match(r"(RAY|KERNELGAUGE)_.*TOKEN", name)}
+
+
 def enter_namespaces(parent: socket.socket) -> None:
     """For a process with one thread, whose parent is in `map_users`."""
     if _libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET):

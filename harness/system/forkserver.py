@@ -178,5 +178,6 @@ def wrapped() -> None:
 
 
 def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's processes pass on a blocked SIGINT
     serve(int(sys.argv[1]), sys.argv[2])
     os._exit(0)  # tearing torch down takes half a second and frees nothing that exit does not

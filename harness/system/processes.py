@@ -120,9 +120,15 @@ class Child:
 
 
 class ForkServer:
-    """A process that has run `warm_up` once, and from which children are forked. Thread-safe."""
+    """A process that has run `warm_up` once, and from which children are forked. Thread-safe.
 
-    def __init__(self, scratch: Path, env: Mapping[str, str], warm_up: str = "") -> None:
+    Ray kills the children of a process that it ends. A `shielded` server is a grandchild, so it lives to
+    clean up after its own.
+    """
+
+    def __init__(
+        self, scratch: Path, env: Mapping[str, str], warm_up: str = "", shielded: bool = False
+    ) -> None:
         self.confine_commands: Sequence[str] | None = None  # the parts that `execute` applies
         self._scratch = scratch
         self._warm_up = warm_up
@@ -130,9 +136,10 @@ class ForkServer:
         self._facts: Message | None = None
         self._errors = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (closed with the server)
         ours, theirs = socket.socketpair()
+        shield = ["/bin/sh", "-c", '"$@"; exit', "sh"] if shielded else []
         with theirs:
             self._process = subprocess.Popen(
-                [*python_command("harness.system.forkserver:main"), str(theirs.fileno()), warm_up],
+                [*shield, *python_command("harness.system.forkserver:main"), str(theirs.fileno()), warm_up],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._errors,
@@ -157,6 +164,11 @@ class ForkServer:
             hint = f"Check that `{sys.executable} -c 'import torch'` works."
             raise MachineError(f"The fork server did not start: {self._facts['error']}", hint)
         return self._facts
+
+    def is_gone(self, wait_s: float) -> bool:
+        """After its facts a server says nothing, so any news is of its end."""
+        self.facts()
+        return self._socket.fileno() < 0 or self._control.has_news(wait_s)
 
     def call(
         self,
@@ -210,8 +222,8 @@ class ForkServer:
         """Ends the server and all its children."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        if self._facts is None:  # still importing, so it has no children to clean up
-            self._process.kill()
+        if self._facts is None and self._process.poll() is None:  # still importing, so with no children
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         with self._lock:
             self._socket.close()

@@ -1,0 +1,166 @@
+"""A job with the files that it needs, on its way between machines that share no file system."""
+
+import copyreg
+import hashlib
+import os
+import pickle
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from harness.build.builder import Build, Builder
+from harness.build.key import travel_key
+from harness.build.request import read_request
+from harness.core.errors import UsageError
+from harness.core.records import digest
+from harness.core.result import Finding, Status
+from harness.core.text import read_source
+from harness.core.wire import Message
+from harness.discover.helpers import needed_files
+from harness.engine.building import assign_triton_folder
+from harness.engine.cluster import files
+from harness.engine.job import Job
+from harness.engine.session import Session
+from harness.engine.stages import Outcome
+
+MAX_SOURCE_BYTES = 64 * 2**20
+_RUNTIME = "runtime.so"
+
+copyreg.pickle(Finding, lambda finding: (Finding.from_fields, (finding.to_fields(),)))
+
+
+@dataclass
+class Parcel:
+    """Paths are the user's. A built one has `answers` to its build requests, and what they name."""
+
+    job: Job
+    problem_files: files.Files
+    solution_files: files.Files
+    roots: list[str] = field(default_factory=list)  # where it has been unpacked, which its messages show
+    answers: dict[str, Build] = field(default_factory=dict)
+    libraries: files.Files = field(default_factory=dict)
+    runtimes: dict[str, str] = field(default_factory=dict)  # all fast builds share one, so only its hash
+    triton_files: files.Files = field(default_factory=dict)
+
+    def seal(self) -> bytes:
+        return zlib.compress(pickle.dumps(self), 1)
+
+
+@dataclass
+class GuestJob(Job):
+    """A job on a node. A build request that has been answered on any node is not compiled again."""
+
+    roots: list[str] = field(default_factory=list)
+    answers: dict[str, Build] = field(default_factory=dict)
+
+    def build(self, builder: Builder, request: Message) -> Message:
+        try:
+            key = travel_key(read_request(request), self.roots)
+        except Finding:
+            key = None  # the builder refuses it
+        if key in self.answers:
+            self.builds.append(replace(self.answers[key], path="cached", seconds=0.0))
+            return self.builds[-1].reply
+        reply = super().build(builder, request)
+        if key and not self.builds[-1].fault:
+            self.answers[key] = self.builds[-1]
+        return reply
+
+
+def pack_sources(job: Job) -> Parcel:
+    """In the driver. A job whose files cannot be sent is settled."""
+    candidate, reference = job.candidate, job.candidate.problem.reference
+    parcel = Parcel(Job(**_fields_of(job, workers=[], settled=dict(job.settled))), {}, {})
+    if job.settled:
+        return parcel
+    try:
+        parcel.problem_files = _read([reference, *needed_files(reference, read_source(reference))])
+        own = [candidate.path] if candidate.offset is None and candidate.path.is_file() else []
+        parcel.solution_files = _read([*own, *needed_files(candidate.path, job.source)])
+    except Finding as finding:
+        parcel.job.settle_all(finding)
+    except (UsageError, OSError) as error:
+        message = f"its files cannot be sent: {getattr(error, 'message', error)}"
+        parcel.job.settle_all(Finding(Status.HARNESS_ERROR, "not_sent", message))
+    return parcel
+
+
+def _read(paths: list[Path]) -> files.Files:
+    sizes = {path: path.stat().st_size for path in paths}
+    if sum(sizes.values()) > MAX_SOURCE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        message = (
+            f"its files, of which {largest} is the largest, exceed the {MAX_SOURCE_BYTES >> 20} MiB that "
+            "travel to a node; name a copy that the nodes have by its absolute path"
+        )
+        raise Finding(Status.SKIPPED, "not_sent", message)
+    return {os.path.abspath(path): path.read_bytes() for path in sizes}
+
+
+class Guest:
+    """A parcel, unpacked into this node's cache."""
+
+    def __init__(self, sealed: bytes, session: Session, runtimes: Mapping[str, bytes]) -> None:
+        self._session = session
+        self._parcel = parcel = pickle.loads(zlib.decompress(sealed))
+        candidate = parcel.job.candidate
+        # Apart, so that the reference has one path for all its candidates, by which the judge knows it.
+        problem_root, root = self._keep(parcel.problem_files), self._keep(parcel.solution_files)
+        problem = replace(candidate.problem, reference=files.below(problem_root, candidate.problem.reference))
+        moved = replace(candidate, problem=problem, path=files.below(root, candidate.path))
+        moved.path.parent.mkdir(parents=True, exist_ok=True)
+        roots = list(dict.fromkeys([str(problem_root), str(root), *parcel.roots]))
+        self.job = GuestJob(**_fields_of(parcel.job, candidate=moved), roots=roots)
+        self._unpack_binaries(runtimes)
+
+    def pack(self) -> tuple[bytes, dict[str, Path]]:
+        """The built job, and the runtimes that it needs, by their hash."""
+        job, parcel = self.job, self._parcel
+        home = Job(**_fields_of(job, candidate=parcel.job.candidate, workers=[], triton_folder=None))
+        parcel = replace(parcel, job=home, roots=job.roots, answers=job.answers)
+        for reply in (build.reply for build in job.answers.values()):
+            if library := reply.get("library"):
+                parcel.libraries[library] = Path(library).read_bytes()
+            if runtime := reply.get("runtime"):
+                parcel.runtimes[runtime] = files.hash_of(runtime)
+        if job.triton_folder and not job.interpreted:
+            parcel.triton_files = files.read_triton_cache(job.triton_folder)
+        return parcel.seal(), {name: Path(path) for path, name in parcel.runtimes.items()}
+
+    def at_home(self, outcome: Outcome) -> Outcome:
+        """With the user's paths in place of this node's and the builder's."""
+
+        def restored(text: str) -> str:
+            for root in self.job.roots:
+                text = text.replace(root, "")
+            return text
+
+        texts = {name: value for name, value in vars(outcome.result).items() if type(value) is str}
+        changes: dict[str, Any] = {name: restored(text) for name, text in texts.items()}
+        changes["file"] = str(self._parcel.job.candidate.path)
+        return Outcome(replace(outcome.result, **changes), outcome.samples, restored(outcome.log))
+
+    def _unpack_binaries(self, runtimes: Mapping[str, bytes]) -> None:
+        parcel = self._parcel
+        for key, build in parcel.answers.items():
+            reply = dict(build.reply)
+            if library := reply.get("library"):
+                name = os.path.basename(library)
+                reply["library"] = str(self._keep({name: parcel.libraries[library]}) / name)
+            if runtime := reply.get("runtime"):
+                name = parcel.runtimes[runtime]
+                reply["runtime"] = str(self._keep({_RUNTIME: runtimes[name]}, name) / _RUNTIME)
+            self.job.answers[key] = replace(build, reply=reply)
+        assign_triton_folder(self.job, self._session)
+        if self.job.triton_folder:
+            files.write_triton_cache(self.job.triton_folder, parcel.triton_files)
+
+    def _keep(self, contents: files.Files, key: str = "") -> Path:
+        key = key or digest({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
+        return files.write_all(self._session.cache.shipped_folder(key), contents)
+
+
+def _fields_of(job: Job, **changes: Any) -> dict[str, Any]:
+    return {each.name: getattr(job, each.name) for each in fields(Job)} | changes
