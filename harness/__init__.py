@@ -4,17 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
+from harness.core.task import Task
 from harness.core.version import __version__
 
 if TYPE_CHECKING:
     from harness.api import evaluate
+    from harness.client import Client
     from harness.report.feedback import feedback
 
 __all__ = [
+    "Client",
     "KernelgaugeError",
     "MachineError",
     "Result",
     "Status",
+    "Task",
     "UsageError",
     "__version__",
     "evaluate",
@@ -24,6 +28,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Late, so that child processes do not load the supervisor along with the package.
+    if name == "Client":
+        from harness.client import Client
+
+        return Client
     if name == "evaluate":
         from harness.api import evaluate
 

@@ -8,11 +8,17 @@ from typing import Any
 
 from harness.config import check_settings
 from harness.core.errors import MachineError, UsageError
+from harness.core.records import digest
 from harness.core.result import Result, Status
+from harness.core.settings import RUN_WIDE, Settings
+from harness.core.task import Task, TooLarge
+from harness.discover.workspace import load_config
 from harness.report.feedback import feedback
-from harness.warm import evaluate_sources
+from harness.warm import Judged, Keeper, split_run_wide
 
 __all__ = ["KernelExecResult", "eval_kernel_against_ref"]
+
+_keepers: dict[str, Keeper] = {}
 
 
 @dataclass
@@ -69,9 +75,16 @@ def eval_kernel_against_ref(
     if device is not None:
         flags["device"] = f"cuda:{device}" if isinstance(device, int) else str(device)
     checked = check_settings(flags, "eval_kernel_against_ref()")
-    result, samples = evaluate_sources(
-        original_model_src, custom_model_src or "", os.fspath(config) if config else None, checked
-    )
+    defaults = load_config(None, os.fspath(config)) if config else {}
+    try:
+        judged = _judge(original_model_src, custom_model_src or "", defaults, checked)
+    except TooLarge as error:
+        if not error.message.startswith("candidate"):
+            raise
+        fault = Status.COMPILE_ERROR, "unreadable", error.message
+        row = Result("reference", "candidate", "default", "torch", "none", *fault, phase="import")
+        return KernelExecResult(metadata=_metadata(row, checked["trials"]))
+    result, samples = judged.results[0], judged.samples
     if result.status is Status.PROBLEM_ERROR:
         raise UsageError(f"The reference failed: {result.message}", "Check original_model_src.")
     if result.status is Status.HARNESS_ERROR:
@@ -91,6 +104,19 @@ def eval_kernel_against_ref(
         if check_for_excessive_speedup and result.speedup > excessive_speedup_threshold:
             found.metadata["excessive_speedup"] = True
     return found
+
+
+def _judge(reference: str, source: str, config: dict[str, Any], flags: dict[str, Any]) -> Judged:
+    run_wide, own = split_run_wide(flags)
+    task, config = Task(reference, source, settings=own), config | run_wide
+    settings = Settings(**config)
+    key = digest([getattr(settings, name) for name in RUN_WIDE])
+    engine = _keepers.setdefault(key, Keeper(settings)).engine()
+    future = engine.submit(task, config)
+    try:
+        return future.result()
+    finally:
+        engine.cancel(future)  # after Ctrl-C
 
 
 def _metadata(result: Result, trials: int) -> dict[str, Any]:

@@ -1,0 +1,282 @@
+"""Judges sources from Python, in this process or on a service. The service's side needs no other package."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import re
+import ssl
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, Protocol
+from urllib.parse import urlsplit
+
+from harness.core.errors import MachineError, UsageError
+from harness.core.result import Result
+from harness.core.task import Task
+
+if TYPE_CHECKING:
+    from harness.warm import Engine, Judged, Keeper
+
+Finished = tuple[int, list[Result]]
+
+_MOST_IN_FLIGHT = 10_000  # as many ids as the service takes in one poll
+_LOOK_EVERY_S = 0.05  # for results, while there are still tasks to send
+_POLL_S = 30
+_REPLY_S = 60
+_TRY_AGAIN = (408, 502, 503, 504)
+
+
+class Client:
+    """With a `url`, a service judges. With none, processes of this client's own do, until `close`.
+
+    `token` defaults to $KERNELGAUGE_TOKEN. A service that does not answer is tried for `patience_s`.
+    `settings` go with every task. Only a local client takes a `config`, and settings such as `device`.
+    Threads may share a client.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        patience_s: float = 300,
+        config: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._keeper: Keeper | None = None
+        self._open: Callable[[], _Line]
+        if url is not None:
+            if config is not None:
+                raise UsageError("A service has its own config.", "Pass --config to `kernelgauge serve`.")
+            self._settings = settings
+            self._open = partial(_Remote, _read_url(url), _read_token(token), patience_s)
+            return
+        from harness import warm
+        from harness.config import check_settings
+        from harness.core.settings import Settings
+        from harness.discover.workspace import load_config
+
+        run_wide, self._settings = warm.split_run_wide(check_settings(settings, "Client()"))
+        defaults = load_config(None, None if config is None else os.fspath(config)) | run_wide
+        self._keeper = warm.Keeper(Settings(**defaults))
+        self._keeper.engine()
+        self._open = partial(_Local, self._keeper, defaults)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()
+
+    def evaluate(
+        self, reference: str, candidate: str, problem_yaml: str = "", **settings: Any
+    ) -> list[Result]:
+        """One Result for each case. The arguments are texts, and `candidate` may be a model's raw answer."""
+        ((_, results),) = self._stream(
+            [Task(reference, candidate, problem_yaml, settings)], 1, numbered=False
+        )
+        return results
+
+    def evaluate_many(
+        self, tasks: Iterable[Task | tuple[str, str]], in_flight: int = 256
+    ) -> Generator[Finished, None, None]:
+        """Yields each task's index and results as it finishes, and takes a task only when there is room.
+
+        After a task that is refused, those before it are still yielded, and then UsageError is raised.
+        Closing the iterator cancels what is in flight.
+        """
+        if not isinstance(in_flight, int) or not 1 <= in_flight <= _MOST_IN_FLIGHT:
+            raise UsageError(f"in_flight cannot be {in_flight!r}.", f"Give 1 to {_MOST_IN_FLIGHT}.")
+        return self._stream(tasks, in_flight, numbered=True)
+
+    def _stream(self, tasks: Iterable[Any], most: int, numbered: bool) -> Generator[Finished, None, None]:
+        refusal = None
+        with contextlib.closing(self._open()) as line:
+            looked = time.monotonic()
+            for index, task in enumerate(tasks):
+                try:
+                    task = self._complete(task)
+                    while pause_s := line.offer(index, task):
+                        yield from line.collect(pause_s)
+                except UsageError as error:
+                    refusal = UsageError(f"task {index}: {error.message}", error.hint) if numbered else error
+                    break
+                if time.monotonic() - looked > _LOOK_EVERY_S and len(line) < most:
+                    yield from line.collect(0)
+                    looked = time.monotonic()
+                while len(line) >= most:
+                    yield from line.collect(_POLL_S)
+            while len(line):
+                yield from line.collect(_POLL_S)
+        if refusal:
+            raise refusal
+
+    def _complete(self, task: Any) -> Task:
+        if isinstance(task, tuple | list) and len(task) == 2:
+            task = Task(*task)
+        if not isinstance(task, Task):
+            raise UsageError(f"{type(task).__name__} is no task.", "Give a Task, or (reference, candidate).")
+        if task.reference.endswith(".py") and task.reference.split() == [task.reference]:
+            raise UsageError("reference is a path.", "Give the file's contents, or use harness.evaluate.")
+        return replace(task, settings={**self._settings, **task.settings})
+
+
+class _Line(Protocol):
+    """One stream's tasks in flight."""
+
+    def __len__(self) -> int: ...
+
+    def offer(self, index: int, task: Task) -> float:
+        """0 if the task was taken, or else the seconds after which to offer it again."""
+
+    def collect(self, wait_s: float) -> Iterator[Finished]:
+        """Those that have finished, as soon as there is one."""
+
+    def close(self) -> None:
+        """Cancels the rest."""
+
+
+class _Local:
+    def __init__(self, keeper: "Keeper", config: Mapping[str, Any]) -> None:
+        self._engine: Engine = keeper.engine()
+        self._config = config
+        self._flying: dict[Future[Judged], int] = {}
+        self._ended: SimpleQueue[Future[Judged]] = SimpleQueue()
+
+    def __len__(self) -> int:
+        return len(self._flying)
+
+    def offer(self, index: int, task: Task) -> float:
+        future = self._engine.submit(task, self._config)
+        self._flying[future] = index
+        future.add_done_callback(self._ended.put)
+        return 0
+
+    def collect(self, wait_s: float) -> Iterator[Finished]:
+        with contextlib.suppress(Empty):
+            future = self._ended.get(timeout=wait_s)
+            while True:
+                yield self._flying.pop(future), future.result().results
+                future = self._ended.get_nowait()
+
+    def close(self) -> None:
+        for future in reversed(self._flying):  # or each would be started as the one before it ends
+            self._engine.cancel(future)
+
+
+class _Remote:
+    """Each task has a key, so sending it again after a lost reply makes no second job."""
+
+    def __init__(self, url: str, token: str, patience_s: float) -> None:
+        parts = urlsplit(url)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = kind(parts.netloc, timeout=_POLL_S + _REPLY_S)
+        self._url, self._prefix, self._patience_s = url, parts.path, patience_s
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._stream = uuid.uuid4().hex
+        self._flying: dict[str, tuple[int, Task]] = {}
+        self._refusals = 0
+
+    def __len__(self) -> int:
+        return len(self._flying)
+
+    def offer(self, index: int, task: Task) -> float:
+        reply = self._ask("/v1/jobs", vars(task) | {"key": f"{self._stream}-{index}"})
+        if "retry_after" in reply:
+            self._refusals += 1
+            return min(reply["retry_after"] * min(self._refusals, 4) * random.uniform(1, 1.5), _POLL_S)
+        self._refusals = 0
+        self._flying[reply["id"]] = index, task
+        return 0
+
+    def collect(self, wait_s: float) -> Iterator[Finished]:
+        reply = self._ask(f"/v1/poll?wait={wait_s:.3f}", {"ids": list(self._flying)}) if self else {}
+        if "jobs" not in reply:
+            time.sleep(reply.get("retry_after", wait_s))
+            return
+        finished = [(self._flying.pop(job["id"])[0], job["results"]) for job in reply["jobs"]]
+        for index, rows in finished:
+            yield index, list(map(Result.from_dict, rows))
+        for job_id in reply["unknown"]:  # it has expired, or the service has come back with a new folder
+            lost = self._flying.pop(job_id)
+            while pause_s := self.offer(*lost):
+                time.sleep(pause_s)
+
+    def close(self) -> None:
+        self._connection.close()  # it may be in the middle of a poll
+        self._connection.timeout = 5
+        with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(self._connection):
+            for job_id in reversed(self._flying):
+                self._send("DELETE", f"/v1/jobs/{job_id}", None)
+
+    def _send(self, method: str, path: str, body: bytes | None) -> tuple[http.client.HTTPResponse, bytes]:
+        self._connection.request(method, self._prefix + path, body, self._headers)
+        response = self._connection.getresponse()
+        return response, response.read()
+
+    def _ask(self, path: str, request: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            body = json.dumps(request, default=str).encode()  # a torch.dtype is read by its name
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"settings cannot be sent: {error}.", "Use text as keys.") from None
+        since, pause_s = None, 0.0
+        while True:
+            try:
+                response, data = self._send("POST", path, body)
+                if response.status not in _TRY_AGAIN:
+                    return self._read(response, data)
+                cause = f"{response.status} {data[:300].decode(errors='replace')}"
+            except ssl.SSLCertVerificationError as error:
+                raise MachineError(f"{self._url}: {error}", "Name its authority in SSL_CERT_FILE.") from None
+            except (OSError, http.client.HTTPException) as error:
+                cause = str(error) or type(error).__name__
+            self._connection.close()
+            since = since or time.monotonic()
+            if pause_s and time.monotonic() - since >= self._patience_s:
+                message = f"{self._url} has not answered for {self._patience_s:g} s: {cause}"
+                raise MachineError(message, "Check the address, and that `kernelgauge serve` runs.")
+            time.sleep(pause_s)  # none at first: an idle connection may just have been closed
+            pause_s = min(2 * pause_s + 0.05, 1)
+
+    def _read(self, response: http.client.HTTPResponse, data: bytes) -> dict[str, Any]:
+        if response.status == 429:
+            after = response.getheader("Retry-After", "")
+            return {"retry_after": max(int(after), 1) if after.isdecimal() else 1}
+        try:
+            reply = json.loads(data)
+        except ValueError:
+            reply = None
+        if not isinstance(reply, dict) or not reply.keys() & {"id", "jobs", "error"}:
+            message = f"{self._url} answers {response.status}, and not as kernelgauge's service does."
+            raise MachineError(message, "Check the address.")
+        if response.status == 401:
+            raise UsageError(f"{self._url} refuses the token.", "Give the one that the service was given.")
+        if response.status >= 300:
+            kind = UsageError if response.status < 500 else MachineError
+            raise kind(str(reply.get("error")), reply.get("fix", ""))
+        return reply
+
+
+def _read_url(url: str) -> str:
+    url = str(url).strip().rstrip("/")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w./~%-]*)?", url, re.ASCII):
+        raise UsageError("url is no address of a service.", "Write it as http://127.0.0.1:8177.")
+    return url
+
+
+def _read_token(token: str | None) -> str:
+    token = (os.environ.get("KERNELGAUGE_TOKEN", "") if token is None else token).strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise UsageError("There is no usable token.", "Pass token=, or set KERNELGAUGE_TOKEN.")
+    return token

@@ -1,0 +1,66 @@
+"""The bearer token. The service keeps only its hash, since submitted code can read files."""
+
+import hashlib
+import hmac
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.core.errors import UsageError
+from harness.core.text import read_text
+
+VARIABLE = "KERNELGAUGE_TOKEN"
+_HASHED = re.compile(r"sha256:([0-9a-f]{64})")
+_PLAIN = re.compile(r"[!-~]{16,512}")
+
+
+@dataclass(frozen=True)
+class Token:
+    """`readable` is a file that holds it in the clear."""
+
+    hashed: str
+    readable: Path | None = None
+
+    def admits(self, authorization: str) -> bool:
+        scheme, _, given = authorization.partition(" ")
+        return hmac.compare_digest(_hash(given.strip()), self.hashed) and scheme.lower() == "bearer"
+
+
+def find_token(file: Path | None, state: Path) -> Token:
+    """From the file, else the environment, else the state folder, where the first start makes one."""
+    from_environment = os.environ.pop(VARIABLE, None)  # so that no child inherits it
+    if file:
+        text = read_text(file).strip()
+        return Token(_read(text, str(file)), None if _HASHED.fullmatch(text) else file)
+    if from_environment is not None:
+        return Token(_read(from_environment.strip(), VARIABLE))
+    plain, hashed = state / "token", state / "token.sha256"
+    if not hashed.exists():
+        token = secrets.token_urlsafe(32)
+        _write_private(plain, token)
+        _write_private(hashed, f"sha256:{_hash(token)}")
+    return Token(_read(read_text(hashed).strip(), str(hashed)), plain if plain.exists() else None)
+
+
+def _read(text: str, origin: str) -> str:
+    if found := _HASHED.fullmatch(text):
+        return found[1]
+    if not _PLAIN.fullmatch(text) or text.startswith("sha256:"):
+        hint = "Give 16 to 512 ASCII characters with no space, or sha256: and the 64 digits of their hash."
+        raise UsageError(f"{origin} holds no usable token.", hint)
+    return _hash(text)
+
+
+def _hash(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="backslashreplace")).hexdigest()
+
+
+def _write_private(path: Path, line: str) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        print(line, file=file, flush=True)
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,149 @@
+"""What the service keeps between starts, and when it will not start."""
+
+import contextlib
+import hashlib
+import json
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+from click.testing import CliRunner
+from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, kernelgauge
+from serving import CAN_CONFINE, ENDLESS, QUICK, RIGHT, TOKEN, Service, job, statuses, until
+
+from harness import Result, Task, UsageError
+from harness.cli import main
+from harness.service.database import Database, Submission
+from harness.service.tokens import find_token
+
+
+def submission(reference=REFERENCE, key=None):
+    return Submission(Task(reference, RIGHT, settings=QUICK), key, ["default"])
+
+
+def test_a_job_that_keeps_ending_the_service_is_given_up_and_the_others_are_judged(tmp_path):
+    pid_file, path = tmp_path / "pid", tmp_path / "state" / "jobs.sqlite"
+    fatal = f"import os, time\nos.kill(int(open({str(pid_file)!r}).read()), 9)\ntime.sleep(9999)\n{REFERENCE}"
+    path.parent.mkdir()
+    with contextlib.closing(Database(path)) as database:  # as two earlier lives leave it
+        ids, _ = database.add([submission(), submission(fatal), submission()], 10)
+        database.claim(10, idle=True)
+        database.requeue(strike="the service was killed")
+        database.claim(10, idle=True)
+    first = Service(tmp_path, token=None)
+    pid_file.write_text(str(first.process.pid))
+    assert first.process.wait(PATIENCE_S) == -signal.SIGKILL, first.output.read_text()
+    assert (first.state / "token").stat().st_mode & 0o777 == path.stat().st_mode & 0o777 == 0o600
+    token = (first.state / "token").read_text().strip()
+    (first.state / "token").unlink()
+
+    with Service(tmp_path, token=None) as service:
+        service.token = token
+        before, given_up, after = (service.ask("GET", f"/v1/jobs/{each}?wait=600").json for each in ids)
+        assert (statuses(given_up), given_up["results"][0]["reason"]) == (["harness_error"], "given_up")
+        assert statuses(before) == statuses(after) == ["torch_only"]
+        endless = service.ask("POST", "/v1/jobs", job(ENDLESS, settings={"timeout": 300})).json["id"]
+        until(lambda: service.metric('jobs{state="running"}') == 1)
+    assert token not in service.output.read_text() and not (service.state / "token").exists()
+    with contextlib.closing(sqlite3.connect(path)) as db:  # SIGTERM is held against no job
+        assert db.execute("SELECT state, strikes FROM jobs WHERE id = ?", [endless]).fetchall() == [
+            ("queued", 0)
+        ]
+
+
+def test_only_ended_jobs_expire_and_a_job_ends_once(tmp_path):
+    row = Result("reference", "candidate", "default", "torch", "cpu", "pass")
+    with contextlib.closing(Database(tmp_path / "jobs.sqlite")) as database:
+        (old, new, waiting), _ = database.add([submission(key=key) for key in "abc"], 10)
+        assert database.finish(old, [row], "")
+        assert not database.finish(old, [row, row], "") and not database.cancel(old)
+        assert len(database.read([old])[old]["results"]) == 1
+        between = time.time()
+        database.cancel(new)
+        database.expire(between)
+        assert database.read([old, new, waiting]).keys() == {new, waiting}
+        assert database.add([submission(key="a"), submission(key="b")], 10)[1] == 1
+
+
+def test_a_database_of_format_1_is_read(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as db:
+        db.executescript((CHECKOUT / "tests/samples/service_format_1.sql").read_text())
+        done, running = (row[0] for row in db.execute("SELECT id FROM jobs ORDER BY number"))
+    with contextlib.closing(Database(tmp_path / "jobs.sqlite")) as database:
+        assert Result.from_dict(database.read([done])[done]["results"][0]).speedup == 1.5
+        database.requeue()
+        (claim,) = database.claim(10, idle=True)
+        assert (claim.id, claim.task) == (
+            running,
+            Task("class Model", "class ModelNew", "seed: 1", {"trials": 2}),
+        )
+        assert database.add([Submission(claim.task, "second", ["default"])], 10) == ([running], 0)
+
+
+@pytest.mark.parametrize("script", ["PRAGMA user_version = 2", "CREATE TABLE mine (x)", None])
+def test_any_other_file_is_refused_and_left_as_it_is(tmp_path, script):
+    path = tmp_path / "jobs.sqlite"
+    path.write_text("" if script else "no database " * 100)
+    if script:
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.execute(script)
+    before = path.read_bytes()
+    with pytest.raises(UsageError, match=r"jobs\.sqlite.*\n.*another --state"):
+        Database(path)
+    assert path.read_bytes() == before
+
+
+def test_a_token_file_may_hold_only_the_hash(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGAUGE_TOKEN", "another-token-0123456789")
+    hashed = f"sha256:{hashlib.sha256(TOKEN.encode()).hexdigest()}"
+    for text, readable in ((hashed, None), (TOKEN, tmp_path / "file")):
+        (tmp_path / "file").write_text(text + "\n")
+        token = find_token(tmp_path / "file", tmp_path)
+        assert token.readable == readable and token.admits(f"Bearer {TOKEN}")
+        assert not token.admits(f"Bearer {hashed}") and not token.admits("Bearer another-token-0123456789")
+
+
+@pytest.mark.parametrize(
+    ("options", "token", "words"),
+    [
+        ([], "", "KERNELGAUGE_TOKEN holds no usable token"),
+        ([], "short", "KERNELGAUGE_TOKEN holds no usable token"),
+        (["--token-file", "absent"], TOKEN, "absent: No such file"),
+        (["--timeout", "301"], TOKEN, "above --max-timeout"),
+        (["--keep-hours", "nan"], TOKEN, "--keep-hours"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, options, token, words):
+    arguments = ["serve", "--state", str(tmp_path), "--port", "0", *options]
+    done = CliRunner().invoke(main, arguments, env={"KERNELGAUGE_TOKEN": token})
+    assert done.exit_code == 2 and words in done.output
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    done = CliRunner().invoke(main, ["serve"])
+    assert done.exit_code == 2 and "needs aiohttp" in done.output and "kernelgauge[serve]" in done.output
+
+
+def test_it_does_not_start_unconfined_unless_that_is_allowed(tmp_path):
+    (tmp_path / "open.yaml").write_text("confine: false\n")
+    done = kernelgauge(tmp_path, "serve", "--config", "open.yaml", "--port", "0", "--device", "cpu")
+    assert done.returncode == 3 and "--allow-unconfined" in done.stderr and "Serving" not in done.stderr
+    with Service(tmp_path, "--config", "open.yaml", "--allow-unconfined", "--keep-hours", "3e-4") as service:
+        (ended,) = service.judge(job(f"import os\nassert 'KERNELGAUGE_TOKEN' not in os.environ\n{RIGHT}"))
+        assert statuses(ended) == ["torch_only"]
+        until(lambda: service.ask("GET", f"/v1/jobs/{ended['id']}").code == 404)  # it expires
+
+
+@pytest.mark.skipif(not CAN_CONFINE, reason="this kernel's Landlock is absent or old")
+def test_a_small_soak(tmp_path):
+    sizes = ["--submissions", "40", "--clients", "6", "--limit-s", str(PATIENCE_S)]
+    script = [sys.executable, CHECKOUT / "benchmarks/service_soak.py", *sizes]
+    done = subprocess.run([*script, "--work", tmp_path, "--out", tmp_path / "out.json"], text=True)
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert (done.returncode, found["faults"], found["accepted"], found["results"]) == (0, [], 39, 39)
+    assert found["statuses"].keys() == {"torch_only", "crash", "timeout", "compile_error", "refused"}
+    assert found["processes_left"] == {"SIGKILL": 0, "SIGTERM": 0}
