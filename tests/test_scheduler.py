@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 import threading
 from collections import Counter
 from pathlib import Path
@@ -202,6 +203,26 @@ def test_a_cancelled_job_gives_no_more_rows_and_the_next_is_judged():
         for future in futures:
             future.result(PATIENCE_S)
     assert_one_row_each(rows, 1)
+
+
+def test_ctrl_c_ends_a_run_whichever_thread_receives_it():
+    leave = threading.Event()
+
+    def interrupt(*_):
+        leave.wait(0.2)  # until the main thread waits
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        leave.wait(PATIENCE_S)
+
+    rows, before = Rows(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with scheduling(Station("a", interrupt)) as scheduler:
+            with pytest.raises(KeyboardInterrupt):
+                scheduler.run([job(0)], rows, ignore)
+            assert rows == []
+            scheduler.stages.stations[0].before_row = ignore
+            leave.set()
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_store_that_fails_ends_the_run():

@@ -1,12 +1,13 @@
 """Moves jobs from their build to a station to their store, on one machine or on many."""
 
+import contextlib
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from harness.core.errors import MachineError
@@ -21,6 +22,7 @@ from harness.engine.store import Store
 _WINDOW, _WINDOW_PER_STATION = 128, 16  # jobs in flight, which bounds the supervisor's memory
 _MOST_LOSSES = 3  # a candidate may be what takes stations down
 _MOST_BUILDERS = 4096
+_SIGNAL_S = 0.1
 _LEAVING_S = 2  # a station that waits for another run's lock cannot be woken
 
 
@@ -96,10 +98,10 @@ class Scheduler:
             self.submit(job, store, on_event).add_done_callback(ended.put)
             in_flight += 1
             while in_flight >= self.window or not ended.empty():
-                ended.get().result()
+                _next(ended).result()
                 in_flight -= 1
         for _ in range(in_flight):
-            ended.get().result()
+            _next(ended).result()
 
     def close(self) -> None:
         """No row is stored after this begins, since it would say only that its worker was killed."""
@@ -164,17 +166,16 @@ class Scheduler:
                 self._keep_all(ticket, built)
         except BaseException as error:
             failure = error
-        if kind is None:
-            self._finish(ticket, failure)
         with self._lock:
             self._building -= 1
-            if kind is not None:
-                self._queue(ticket, kind)
+            if ticket.job.abandoned:
+                kind = None
+            elif kind is not None:
+                self._crews[kind].waiting.add(ticket)
+                self._watch_for_desertion(kind)
             self._dispatch()
-
-    def _queue(self, ticket: Ticket, kind: str) -> None:
-        self._crews[kind].waiting.add(ticket)
-        self._watch_for_desertion(kind)
+        if kind is None:
+            self._finish(ticket, failure)
 
     def _serve(self, seat: Seat) -> None:
         while handed := seat.inbox.get():
@@ -273,6 +274,13 @@ class Scheduler:
             ticket.done.set_exception(failure)
         else:
             ticket.done.set_result(None)
+
+
+def _next(ended: SimpleQueue[Future[None]]) -> Future[None]:
+    """A wait with no end would sleep through a signal that another thread receives."""
+    while True:
+        with contextlib.suppress(Empty):
+            return ended.get(timeout=_SIGNAL_S)
 
 
 def fault_rows(job: Job, reason: str, message: str) -> list[Outcome]:
