@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import signal
 import sqlite3
@@ -12,7 +13,7 @@ import time
 import pytest
 from click.testing import CliRunner
 from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, kernelgauge
-from serving import CAN_CONFINE, ENDLESS, QUICK, RIGHT, TOKEN, Service, job, statuses, until
+from serving import CAN_CONFINE, ENDLESS, QUICK, RIGHT, TOKEN, WRONG, Service, job, statuses, until
 
 from harness import Result, Task, UsageError
 from harness.cli import main
@@ -136,6 +137,15 @@ def test_it_does_not_start_unconfined_unless_that_is_allowed(tmp_path):
         (ended,) = service.judge(job(f"import os\nassert 'KERNELGAUGE_TOKEN' not in os.environ\n{RIGHT}"))
         assert statuses(ended) == ["torch_only"]
         until(lambda: service.ask("GET", f"/v1/jobs/{ended['id']}").code == 404)  # it expires
+
+
+def test_it_serves_on_ray_and_stops_quietly(tmp_path):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("this needs the `ray` extra")
+    with Service(tmp_path, "--ray", "local") as service:
+        assert list(map(statuses, service.judge(job(), job(WRONG)))) == [["torch_only"], ["incorrect"]]
+        assert service.ask("GET", "/health").json["environment"]["ray"] == "local"
+    assert service.process.returncode == 0 and "SIGTERM" not in service.output.read_text()
 
 
 @pytest.mark.skipif(not CAN_CONFINE, reason="this kernel's Landlock is absent or old")

@@ -19,8 +19,12 @@ from harness.warm import Desk, Engine, Judged
 _CLAIMS_AT_ONCE = 16  # then results get their turn
 _IDLE_S = 1  # only to notice a window that has grown
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
-_LOST_PROCESS = ("no_worker", "no_judge", "judge_lost")
-_NEEDED = {"environment": "reading its environment", "writes": "writing to files", "tcp": "the network"}
+_LOST_PROCESS = ("no_worker", "no_judge")
+_NEEDED = {
+    "environment": "your environment variables",
+    "writes": "writing to your files",
+    "tcp": "the network",
+}
 _MODEL = "import torch\nclass {}(torch.nn.Module):\n    def forward(self, x):\n        return x + 1\n"
 _SELF_TEST = Task(
     _MODEL.format("Model") + "def get_inputs():\n    return [torch.rand(64, 64)]\n",
@@ -128,9 +132,8 @@ class Runner:
         return True
 
     def _require_confinement(self, environment: Mapping[str, Any]) -> None:
-        if self._allow_unconfined or (seen := environment.get("confinement")) is None:
-            return
-        if lacking := [words for key, words in _NEEDED.items() if not seen.get(key)]:
+        lacking = [words for key, words in _NEEDED.items() if not environment["confinement"].get(key)]
+        if lacking and not self._allow_unconfined:
             raise MachineError(
                 f"Submitted code cannot be kept from {' or '.join(lacking)} here.",
                 "That takes `confine: true`, and Linux 6.7 with Landlock, or 5.19 with user namespaces too. "
@@ -154,6 +157,8 @@ class Runner:
     def _feed(self, engine: Engine) -> bool:
         room = 0 if self._alone else min(engine.scheduler.window - len(self._flying), _CLAIMS_AT_ONCE)
         claims = self._database.claim(room, idle=not self._flying) if room > 0 else []
+        if claims and self._config.get("ray"):  # nodes come and go
+            self._require_confinement(engine.scheduler.environment())
         for claim in claims:
             self._submit(engine, claim)
         return bool(claims)

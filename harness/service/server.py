@@ -66,9 +66,7 @@ async def _serve(
         runner.stop()
         stopped.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+    _on_signals(stop)
     silent = logging.Logger("aiohttp", logging.CRITICAL + 1)  # it would quote a malformed token header
     http = web.AppRunner(
         routes.application(),
@@ -82,6 +80,7 @@ async def _serve(
     runner.start()
     try:
         await asyncio.wrap_future(runner.started)
+        _on_signals(stop)  # over Ray's, which prints a stack as if for a crash
         if not stopped.is_set():
             await web.SockSite(http, listener, backlog=_BACKLOG).start()
             _announce(listener, state, token, runner.environment, say)
@@ -94,6 +93,12 @@ async def _serve(
         runner.stop()
         await http.cleanup()
         await asyncio.to_thread(runner.join)
+
+
+def _on_signals(stop: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
 def _announce(
