@@ -136,7 +136,7 @@ class ForkServer:
         self._facts: Message | None = None
         self._errors = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115 (closed with the server)
         ours, theirs = socket.socketpair()
-        shield = ["/bin/sh", "-c", '"$@"; exit', "sh"] if shielded else []
+        shield = ["/bin/sh", "-c", 'unset PWD; "$@"; exit', "sh"] if shielded else []
         with theirs:
             self._process = subprocess.Popen(
                 [*shield, *python_command("harness.system.forkserver:main"), str(theirs.fileno()), warm_up],

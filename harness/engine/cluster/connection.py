@@ -49,7 +49,7 @@ def open_cluster(settings: Settings, expect_triton: bool) -> Iterator[Stages]:
                 started = exits.enter_context(_own_cluster(settings, token))
                 exits.enter_context(_authenticated(token))  # imports Ray while the cluster starts
                 address = started()
-            exits.enter_context(_joined(address))
+            exits.enter_context(_joined(address, is_own=settings.ray == "local"))
         from harness.engine.cluster.executor import RayStages
 
         yield RayStages(settings, expect_triton)
@@ -121,17 +121,24 @@ def _authenticated(token: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, is_own: bool) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, worker
+
+    def override(module: object, name: str, value: object) -> None:
+        exits.callback(setattr, module, name, getattr(module, name, value))
+        setattr(module, name, value)
 
     host = address.rpartition(":")[0].strip("[]")
     with contextlib.ExitStack() as exits:
         if host:
             _require_answer(address, host)
-        if host in (head.LOOPBACK, "localhost", "::1"):  # or Ray looks for this machine's outer address
-            exits.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-            ray_constants.ENABLE_RAY_CLUSTER = False
+        if host in (head.LOOPBACK, "localhost", "::1"):
+            override(ray_constants, "ENABLE_RAY_CLUSTER", False)  # or it looks for an outer address
+        if is_own:  # or under `uv run` it would install this folder anew
+            override(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        # Ray tells of a lost node on stdout, among the rows of --json. The run's notes tell of it too.
+        override(worker, "print_to_stdstream", lambda *_, **__: None)
         on_term = signal.getsignal(signal.SIGTERM)
         exits.callback(ray.shutdown)
         try:

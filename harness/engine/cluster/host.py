@@ -57,6 +57,7 @@ class Host:
 
     def open(self, settings: Settings, expect_triton: bool, gpu: Gpu | None, node: str) -> dict[str, Any]:
         """Returns its environment. A builder compiles for `gpu`, and never uses it."""
+        os.environ.pop("PYTHONBREAKPOINT", None)  # Ray's debugger, for which a candidate would wait
         if b"\0OMP_NUM_THREADS=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             os.environ.pop("OMP_NUM_THREADS", None)  # Ray's own, which would leave a judge one thread
         settings = replace(settings, device="cuda" if gpu else "cpu")
@@ -83,7 +84,7 @@ class Host:
     def judge(
         self, cases: Collection[str], parcels: Mapping[int, bytes | None], runtimes: Mapping[str, bytes]
     ) -> Iterator[Outcome | dict[str, Any] | None]:
-        """Gives None once it has the job, then its rows, then the environment.
+        """Gives None once it has the job, then its rows, then how its workers are confined.
 
         The job is the first of `parcels`, and the others are to come. None stands for one sent before.
         """
@@ -96,7 +97,7 @@ class Host:
                     yield from self._rows(coming.result(), cases)
             finally:
                 self._drop(next(iter(parcels)))
-            yield self._session.environment()
+            yield {"confinement": self._session.confiner.describe(), "notes": self._session.confiner.notes()}
         self._count_job()
 
     def forget(self, number: int) -> None:
