@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -28,6 +29,7 @@ Finished = tuple[int, list[Result]]
 
 _MOST_IN_FLIGHT = 10_000  # as many ids as the service takes in one poll
 _LOOK_EVERY_S = 0.05  # for results, while there are still tasks to send
+_SIGNAL_S = 0.1  # a longer wait would sleep through a signal that another thread receives
 _POLL_S = 30
 _REPLY_S = 60
 _TRY_AGAIN = (408, 502, 503, 504)
@@ -101,11 +103,13 @@ class Client:
         return self._stream(tasks, in_flight, numbered=True)
 
     def _stream(self, tasks: Iterable[Any], most: int, numbered: bool) -> Generator[Finished, None, None]:
-        refusal = None
+        refusal, left, end = None, iter(tasks), object()
         with contextlib.closing(self._open()) as line:
             looked = time.monotonic()
-            for index, task in enumerate(tasks):
+            for index in itertools.count():
                 try:
+                    if (task := next(left, end)) is end:  # making a Task may refuse it too
+                        break
                     task = self._complete(task)
                     while pause_s := line.offer(index, task):
                         yield from line.collect(pause_s)
@@ -141,7 +145,7 @@ class _Line(Protocol):
         """0 if the task was taken, or else the seconds after which to offer it again."""
 
     def collect(self, wait_s: float) -> Iterator[Finished]:
-        """Those that have finished, as soon as there is one."""
+        """Those that have finished, as soon as there is one. It may give up before `wait_s`."""
 
     def close(self) -> None:
         """Cancels the rest."""
@@ -165,7 +169,7 @@ class _Local:
 
     def collect(self, wait_s: float) -> Iterator[Finished]:
         with contextlib.suppress(Empty):
-            future = self._ended.get(timeout=wait_s)
+            future = self._ended.get(timeout=min(wait_s, _SIGNAL_S))
             while True:
                 yield self._flying.pop(future), future.result().results
                 future = self._ended.get_nowait()

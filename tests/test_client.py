@@ -172,3 +172,27 @@ def test_only_scored_rows_earn_by_speed_and_faults_of_others_give_no_reward():
     assert {reward(each) for each in ("harness_error", "problem_error", "skipped", "built")} == {None}
     assert (reward("pass", "harness_error"), reward("crash", "harness_error")) == (None, 0)
     assert example["advantages"]([1.0, None, 3.0]) == [-1, 0, 1]
+
+
+def test_a_task_that_cannot_be_made_loses_none_before_it(client):
+    stream = client.evaluate_many(Task(REFERENCE, answer) for answer in ("oops =", None))
+    assert next(stream)[0] == 0
+    with pytest.raises(UsageError, match="task 1: candidate is NoneType"):
+        next(stream)
+
+
+def test_a_program_ends_on_ctrl_c_whichever_thread_receives_it_and_waits_for_no_build(tmp_path):
+    program = f"""
+import signal, threading, harness, harness.client
+harness.client._POLL_S = 9999
+signal.signal(signal.SIGINT, signal.default_int_handler)
+client, endless = harness.Client(device="cpu", jobs=3, timeout=9999), ({REFERENCE!r}, {ENDLESS!r})
+left_open = client.evaluate_many([endless, ({REFERENCE!r}, "oops =")])
+next(left_open)
+threading.Timer(0.5, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT)).start()
+try:
+    client.evaluate(*endless)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert python(tmp_path, "-c", program) == "interrupted\n"

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -21,7 +21,6 @@ from harness.engine.store import Store
 
 _WINDOW, _WINDOW_PER_STATION = 128, 16  # jobs in flight, which bounds the supervisor's memory
 _MOST_LOSSES = 3  # a candidate may be what takes stations down
-_MOST_BUILDERS = 4096
 _SIGNAL_S = 0.1
 _LEAVING_S = 2  # a station that waits for another run's lock cannot be woken
 
@@ -41,7 +40,9 @@ class Scheduler:
         self._crews: defaultdict[str, Crew] = defaultdict(Crew)
         self._threads: list[threading.Thread] = []
         self._quiet = False
-        self._pool = ThreadPoolExecutor(_MOST_BUILDERS)
+        # Python's exit would wait for a ThreadPoolExecutor's builds before anything could close this.
+        self._builders: list[threading.Thread] = []
+        self._to_build: SimpleQueue[tuple[Ticket, bool] | None] = SimpleQueue()
         try:
             stages.start(self._add)
         except BaseException:
@@ -110,8 +111,11 @@ class Scheduler:
         with self._lock:
             for seat in (seat for crew in self._crews.values() for seat in crew.seats.values()):
                 seat.inbox.put(None)
+            for _ in self._builders:
+                self._to_build.put(None)
         self.stages.close()
-        self._pool.shutdown(cancel_futures=True)
+        for thread in self._builders:
+            thread.join()
         deadline = time.monotonic() + _LEAVING_S
         for thread in list(self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
@@ -142,8 +146,11 @@ class Scheduler:
                 ticket.since = time.monotonic()
         if not (self._quiet or any(crew.waiting.is_overdue for crew in quiet)):
             while self._unbuilt and self._building < self.stages.builders:
+                if len(self._builders) <= self._building:
+                    (thread := threading.Thread(target=self._serve_builds, daemon=True)).start()
+                    self._builders.append(thread)
                 self._building += 1
-                self._pool.submit(self._build, self._unbuilt.popleft(), len(self._tickets) == 1)
+                self._to_build.put((self._unbuilt.popleft(), len(self._tickets) == 1))
             for crew in others:
                 crew.start_jobs()
         if quiet and not self._building and not any(crew.busy for crew in others):
@@ -153,6 +160,11 @@ class Scheduler:
 
     def _kept_waiting(self, others: list[Crew]) -> bool:
         return any(crew.seats and crew.waiting.is_overdue for crew in others)
+
+    def _serve_builds(self) -> None:
+        while (handed := self._to_build.get()) and not self._closed:
+            self._build(*handed)
+            del handed
 
     def _build(self, ticket: Ticket, alone: bool) -> None:
         kind, failure = None, None
