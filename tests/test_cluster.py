@@ -72,7 +72,8 @@ STUCK = """
 """
 COUNTED_CRASH = """
     if not x.is_meta:
-        print(x.shape[0], file=open("{board}/crashes", "a"), flush=True)
+        if os.getenv("KERNELGAUGE_TEST_NODE"):
+            print(x.shape[0], file=open("{board}/crashes", "a"), flush=True)
         ctypes.string_at(0)
 """
 # Its kernel is compiled and loaded, but the sum is the host's, since the judge's GPU is a stand-in.
@@ -137,13 +138,11 @@ def test_a_cluster_gives_a_local_runs_rows_though_a_node_is_killed(cluster, boar
         killed, _ = stuck_at(board, process)
         (board / "gate").touch()
         nodes[killed].stop()
+        here = command(tmp_path, "--device", "cpu", output="here")
+        subprocess.run(here, capture_output=True, timeout=PATIENCE_S)
         printed = process.communicate(timeout=PATIENCE_S)[0]
     assert process.returncode == 1
     assert list(map(json.loads, printed.splitlines())) == stored_rows(tmp_path / "out")
-    crashes = (board / "crashes").read_text().split()
-    subprocess.run(
-        command(tmp_path, "--device", "cpu", output="here"), capture_output=True, timeout=PATIENCE_S
-    )
 
     def comparable(folder):
         names = ("solution", "case", "status", "reason", "message", "line", "file", "backend", "source_hash")
@@ -160,7 +159,7 @@ def test_a_cluster_gives_a_local_runs_rows_though_a_node_is_killed(cluster, boar
         "compile_error",
         "runtime_error",
     }
-    assert sorted(crashes) == ["2", "3"]
+    assert sorted((board / "crashes").read_text().split()) == ["2", "3"]
     survivor = next(name for name in nodes if name != killed)
     log = (tmp_path / "out/logs/tiny/stuck.log").read_text()
     assert [line for line in log.splitlines() if "judged on" in line] == [
@@ -290,6 +289,10 @@ def test_a_cluster_that_cannot_do_the_run_says_why(cluster, tmp_path):
     write_problem(tmp_path, {"good": FIVE["e_good"]})
     done = kernelgauge(tmp_path, "--ray", cluster.address, "--device", "cuda")
     assert done.returncode == 2 and "the Ray cluster has no GPU" in done.stderr
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", "another")
+        done = kernelgauge(tmp_path, "--ray", cluster.address)
+    assert done.returncode == 3 and "wants a token" in done.stderr
     if not can_mount():
         pytest.skip("giving a node another version takes a mount namespace")
     (tmp_path / "version.py").write_text('__version__ = "0.0.1"')

@@ -20,6 +20,7 @@ _JOINED = re.compile(r"""(?<=["'/])([\w-]+|\.\.)["'][ \t]*[/,][ \t]*["']""")  # 
 _TUNING = re.compile(r"tun(e|ing)|bench|compile\b", re.I)
 _QUOTED = re.compile(r"""(?:["'}]|-I)/?(\w[\w.-]{0,99}(?:/\w[\w.-]{0,99}){0,8})/?(?=["'])""")  # never `..`
 _LISTING = re.compile(r"\b(r?glob|listdir|iterdir|scandir)\(")
+_SEARCHES = re.compile(rf"include_paths|-I|sys\.path|{_LISTING.pattern}")
 _NATIVE = (".cu", ".cuh", ".c", ".cpp", ".cc", ".cxx", ".h", ".hpp", ".inl", ".inc")
 _CODE = (*_NATIVE, ".py")
 _MAX_IN_FOLDER = 5000
@@ -77,14 +78,14 @@ def possible_helpers(folder: Path, file: Path, text: str) -> list[Path]:
 def needed_files(path: Path, source: str) -> list[Path]:
     """What another machine needs in order to run `source`: its helpers, and what they name in quotes.
 
-    Of a folder that is named, and of one that is listed, the code is taken.
+    Of a folder that is searched or listed, the code is taken.
     """
     found = _with_helpers(path, source)
     files = [file for file, _ in found[1:]]
     for naming, text in found:
         names = dict.fromkeys(_QUOTED.findall(text) + _QUOTED.findall(_JOINED.sub(r"\1/", text)))
         for place in (top / name for top in {found[0][0].parent, naming.parent} for name in names):
-            if os.path.isdir(place):
+            if os.path.isdir(place) and _SEARCHES.search(text):  # else "cuda" might name a whole toolkit
                 files += islice((each for each in place.rglob("*") if each.suffix in _CODE), _MAX_IN_FOLDER)
             else:
                 files.append(place)

@@ -143,6 +143,9 @@ def _joined(address: str, is_own: bool) -> Iterator[None]:
         exits.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except ray.exceptions.AuthenticationError:
+            hint = "Set RAY_AUTH_MODE and RAY_AUTH_TOKEN as they are on its head."
+            raise MachineError(f"The Ray cluster at {address} wants a token, or another one.", hint) from None
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             cause = printable(str(error.__cause__ or error), 500)
             raise MachineError(f"Cannot join the Ray cluster at {address}: {cause}", _JOIN_HINT) from None

@@ -13,6 +13,7 @@ from pathlib import Path
 Files = dict[str, bytes]
 
 _MAX_TRITON_BYTES = 256 * 2**20
+_LEAST_BYTES = 4096  # that a file counts for, which bounds their number
 _GROUP = "__grp__"  # lists a kernel's files by their absolute paths
 
 
@@ -41,12 +42,12 @@ def read_triton_cache(folder: Path) -> Files:
     """By KEY/NAME. What does not fit is left for the judge to compile."""
     files: Files = {}
     room = _MAX_TRITON_BYTES
-    for key in os.listdir(folder):
+    for key in (entry.name for entry in folder.glob("*")):
         with contextlib.suppress(OSError), _opened(str(folder / key), os.O_DIRECTORY) as entry:
             sizes = {name: os.lstat(name, dir_fd=entry) for name in os.listdir(entry)}
             for name, status in sorted(sizes.items(), key=_groups_last):
                 if stat.S_ISREG(status.st_mode):
-                    if (room := room - status.st_size) < 0:
+                    if (room := room - max(status.st_size, _LEAST_BYTES)) < 0:
                         return files
                     with _opened(name, os.O_NONBLOCK, entry) as fd, open(fd, "rb", closefd=False) as file:
                         files[f"{key}/{name}"] = file.read(status.st_size) or b""
@@ -57,7 +58,7 @@ def write_triton_cache(folder: Path, files: Files) -> None:
     """A file that cannot be written only costs a compile."""
     for path, data in files.items():
         key, name = path.split("/")
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
             if not os.path.lexists(folder / path):
                 (folder / key).mkdir(exist_ok=True)
                 if name.startswith(_GROUP):
