@@ -21,7 +21,7 @@ CUDA_SOURCE = r"""
 constexpr int MAX_THREADS = 1024;
 constexpr int TEAM_THREADS = 512;
 constexpr int PART = 8192;  // of a long row, for one block
-constexpr int AHEAD = 1;    // rows that are loading
+constexpr int AHEAD = 2;    // rows that are loading
 constexpr int BEHIND = 3;   // rows that wait for the team
 constexpr int SLOTS = AHEAD + 1 + BEHIND;
 
@@ -132,6 +132,7 @@ __global__ void __launch_bounds__(TEAM_THREADS) softmax_in_teams(
     };
     auto inside = [&](int k) { return first + k * TEAM_THREADS < packs; };
 
+    uint64_t next_post = 0;  // asked for a turn early, since the answer queues behind the block's own traffic
     for (int turn = -AHEAD; turn < turns + BEHIND; ++turn) {
         for (int k = 0; k < HELD; ++k) {
             if (turn + AHEAD >= turns || !inside(k)) continue;
@@ -144,7 +145,10 @@ __global__ void __launch_bounds__(TEAM_THREADS) softmax_in_teams(
 
         const int due = turn - BEHIND;
         const bool listens = due >= 0 && threadIdx.x < gridDim.x;
-        uint64_t post = listens ? posts[row_of(due) * gridDim.x + threadIdx.x] : 0;
+        uint64_t post = next_post;
+        if (due >= -1 && due + 1 < turns && threadIdx.x < gridDim.x) {
+            next_post = posts[row_of(due + 1) * gridDim.x + threadIdx.x];
+        }
         Summary part, whole;
         if (turn < turns) {
             Pack<WIDTH> held[HELD];
