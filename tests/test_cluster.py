@@ -319,7 +319,7 @@ def test_bad_addresses_and_a_missing_ray_are_named(tmp_path, monkeypatch):
         with pytest.raises(harness.UsageError, match="Ray hands out the GPUs"):
             evaluate(ray=address, device="cuda:1")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(harness.UsageError, match=r"kernelgauge\[ray\]"):
+    with pytest.raises(harness.UsageError, match=r"pip install .\.\[ray\]"):
         evaluate(ray="local")
 
 

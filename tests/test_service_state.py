@@ -126,7 +126,7 @@ def test_bad_options_are_refused(tmp_path, options, token, words):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     done = CliRunner().invoke(main, ["serve"])
-    assert done.exit_code == 2 and "needs aiohttp" in done.output and "kernelgauge[serve]" in done.output
+    assert done.exit_code == 2 and "needs aiohttp" in done.output and ".[serve]" in done.output
 
 
 def test_it_does_not_start_unconfined_unless_that_is_allowed(tmp_path):

@@ -48,7 +48,7 @@ def serve(**options: Any) -> None:
     survive a restart. docs/service.md has the routes and the limits.
     """
     if missing := [name for name in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(name)]:
-        hint = "Install the extra: pip install 'kernelgauge[serve]'"
+        hint = "In kernelgauge's checkout, run: pip install '.[serve]'"
         raise UsageError(f"serve needs {' and '.join(missing)}.", hint)
     from harness.core.settings import Settings
     from harness.discover.workspace import load_config

@@ -35,7 +35,8 @@ _in_use = threading.Lock()
 def open_cluster(settings: Settings, expect_triton: bool) -> Iterator[Stages]:
     address = str(settings.ray)
     if not importlib.util.find_spec("ray"):
-        raise UsageError("--ray needs Ray, which is not installed.", "pip install 'kernelgauge[ray]'")
+        hint = "In kernelgauge's checkout, run: pip install '.[ray]'"
+        raise UsageError("--ray needs Ray, which is not installed.", hint)
     if ":" in settings.device and address != "local":
         hint = "Pass --device cuda, and start each node with the GPUs that it may use."
         raise UsageError(f"--device {settings.device}: on a cluster, Ray hands out the GPUs.", hint)
