@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 CHECKOUT = Path(__file__).resolve().parents[1]
 # Only ends a test that would otherwise hang.
 PATIENCE_S = 900
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 Row = dict[str, Any]
 

@@ -107,6 +107,11 @@ def batch(tmp_path, data):
     return Workspace(tmp_path, {}, {}).batches([tmp_path / "answers.jsonl"])
 
 
+def test_a_file_of_no_answers_is_named(tmp_path):
+    with pytest.raises(UsageError, match=r"answers\.jsonl holds no answers"):
+        batch(tmp_path, b"\r\n")
+
+
 def test_json_lines_are_read_as_windows_saves_them(tmp_path):
     lines = [
         {"problem": "tiny", "answer": f"é\r\n{fenced(model(1))}"},
@@ -124,6 +129,7 @@ def test_json_lines_are_read_as_windows_saves_them(tmp_path):
         ("oops", "not a JSON object"),
         ('{"problem": "tiny"}', "no text under 'answer'"),
         ('{"answer": ""}', "under 'problem'"),
+        ('{"problem": "tiny", "answer": "", "sample_id": -1}', "cannot be -1"),
         ('{"problem": "tyni", "answer": ""}', "no such problem"),
         ('{"problem": "tiny", "answer": "", "sample_id": 0}', "a second sample_0"),
     ],

@@ -12,6 +12,7 @@ from typing import Any
 
 import pytest
 import torch
+from scenarios import DEVICES
 from torch.utils import cpp_extension
 
 from harness.system.toolchain import find_toolchain
@@ -20,7 +21,6 @@ from harness.worker.extensions import Extensions, describe_torch
 from harness.worker.guards import GuardedMemory
 from harness.worker.pretend import patched
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ROOT = Path(__file__).parent.parent
 
 HOST_SOURCE = """

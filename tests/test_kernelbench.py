@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from rich.console import Console
 from scenarios import CHECKOUT, PATIENCE_S, REFERENCE, kernelgauge, stored_rows, triton_candidate
 from scenarios import torch_candidate as model
 
@@ -19,6 +20,7 @@ from harness.core.result import Result, Status
 from harness.core.settings import Settings
 from harness.discover.tree import Tree
 from harness.report.compare import Limits, pair_up
+from harness.report.score_table import render_scores
 from harness.report.scores import LENIENT, STRICT, group_results
 from harness.runtime.models import Setup
 from harness.store.csv_file import read_results
@@ -66,6 +68,15 @@ def test_a_tree_is_found_from_any_of_its_folders(tmp_path, inside):
 def test_a_choice_of_no_problems_is_refused(tmp_path, levels, ids, complaint):
     with pytest.raises(UsageError, match=complaint):
         _ = Tree(str(write(tmp_path, PROBLEMS)), levels, ids).chosen
+
+
+@pytest.mark.parametrize(
+    ("tree", "words"), [("level1/1_Add.py", "is a file"), (".", "solves problem 77 of level 1")]
+)
+def test_a_tree_that_does_not_fit_the_run_is_named(tmp_path, tree, words):
+    write(tmp_path, PROBLEMS | {"run/level_1_problem_77_sample_0_kernel.py": ""})
+    done = kernelgauge(tmp_path, "--problems", tree, "--solutions", "run")
+    assert done.returncode == 2 and words in done.stderr and "--problem-ids" in done.stderr
 
 
 def test_each_sample_gets_both_verdicts(judged):
@@ -158,6 +169,16 @@ def test_scores_follow_kernelbenchs_definitions():
     assert scores["fast_p"] == {"0": 0.75, "0.5": 0.5, "0.8": 0.5, "1": 0.25, "1.5": 0.25, "2": 0.25}
     assert scores["geometric_mean"] == pytest.approx(1.0)
     assert scores["pass_at_k"] == pytest.approx({"1": 1 / 3, "2": 2 / 3, "3": 1.0})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_scores_say_what_has_no_time_and_what_was_timed_on_the_cpu(device):
+    untimed = Result("level1_1_X", "sample_0", "default", "cpp", device, Status.PASS)
+    groups = group_results([untimed, replace(untimed, problem="level1_2_X", speedup=3.0)], [])
+    render_scores(groups, console := Console(record=True, width=120))
+    text = console.export_text()
+    assert "leave out 1 right sample with no speedup" in text and groups[0].scores(STRICT)["untimed"] == 1
+    assert ("from the CPU" in text) == (device == "cpu")
 
 
 ENTRY = {"sample_id": 0, "compiled": True, "correctness": True, "metadata": {"hardware": "A"}, "runtime": 1.5}

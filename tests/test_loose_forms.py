@@ -6,10 +6,13 @@ import sys
 from dataclasses import replace
 
 import pytest
-from scenarios import CHECKOUT, REFERENCE, kernelgauge, line_of, triton_candidate
+from scenarios import CHECKOUT, DEVICES, REFERENCE, kernelgauge, line_of, triton_candidate
 
 import harness
 from harness import Result, Status
+from harness.core.result import DOMAIN_HINT
+from harness.core.settings import Settings
+from harness.discover.scripts import script_candidate
 
 ANSWER = "".join(
     f"Draft:\n```python\n{code}```\n"
@@ -30,7 +33,6 @@ if __name__ == "__main__":
 """
 )
 FUNCTIONS = "def right(x):\n    return x + 1\n\n\ndef ModelNew(x):\n    return x + 2\n"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def check(folder, *arguments, device="cpu"):
@@ -93,6 +95,29 @@ def test_a_lone_reference_is_no_script(tmp_path):
     assert (done.returncode, "no top-level run()" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["script.py", "K=2"], "It takes M, N, verdict"), (["reference.py", "a.jsonl"], "run --solutions")],
+)
+def test_what_check_cannot_take_is_not_blamed_on_the_candidate(tmp_path, arguments, words):
+    (tmp_path / "a.jsonl").write_text("{}")
+    done = check(tmp_path, *arguments)
+    assert (done.returncode, words in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("source", ["def run(**any): ...", "@wrap\ndef run(): ...", "run = f", "def run(:"])
+def test_a_script_whose_parameters_are_unclear_gets_any_argument(tmp_path, source):
+    (tmp_path / "script.py").write_text(source)
+    assert script_candidate(tmp_path / "script.py", ["K=2"], Settings()).problem.cases[0].name == "K=2"
+
+
+def test_feedback_keeps_advice_for_the_problems_author_from_a_model():
+    result = Result(
+        "p", "s", "c", "cuda", "cuda:0", Status.FRAGILE, message=f"wrong on spikes; {DOMAIN_HINT}"
+    )
+    assert "\nwrong on spikes\nNext: " in harness.feedback(result)
+
+
 @pytest.mark.parametrize("status", Status)
 def test_every_status_has_feedback_that_stays_short_and_plain(status):
     result = Result("p", "s", "default", "cuda", "cuda:0", status, message="\x1b[31merror\n" * 500, line=7)
@@ -108,4 +133,6 @@ def test_feedback_on_a_right_kernel_follows_what_bounds_it():
     )
     assert "50% of what a plain copy reaches" in harness.feedback(half)
     assert "fewer kernels" in harness.feedback(replace(half, bound="launch"))
+    assert "PyTorch calls" in harness.feedback(replace(half, own_share=0.2))
+    assert "PyTorch calls" not in harness.feedback(replace(half, own_share=0.2, device="cpu"))
     assert "Little is left" in harness.feedback(replace(half, ceiling_share=0.95))

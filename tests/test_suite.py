@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import yaml
-from scenarios import CHECKOUT, kernelgauge
+from scenarios import CHECKOUT, DEVICES, kernelgauge
 
 PROBLEMS = sorted(path.parent.name for path in CHECKOUT.glob("problems/*/reference.py"))
 # Too long for one block, unaligned, and not a whole number of parts.
@@ -53,6 +53,28 @@ def test_weights_count_towards_what_the_interpreter_is_spared(tmp_path):
     workspace(tmp_path, "triton_*.py", lambda name, shapes: shapes[1:2] * (name == "embedding_bag"))
     (row,) = rows_of(kernelgauge(tmp_path, "--device", "cpu", "--json"))
     assert (row["status"], row["reason"]) == ("built", "no_gpu")
+
+
+MASKED = "x = torch.randn(2, {}); x[1] = torch.finfo(torch.{}).min"
+EXTREME_VALUES = {
+    "softmax/triton_fused": f"{MASKED.format(40001, 'float32')}; return [x]",
+    "cross_entropy/triton_online": f"{MASKED.format(1003, 'bfloat16')}; return [x, torch.tensor([0, 5])]",
+    # Each half overflows float16, and they cancel.
+    "row_sum/triton_row": "x = torch.full((2, 16384), 10.0); x[:, 8192:] = -10; return [x.half()]",
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", EXTREME_VALUES)
+def test_masked_rows_and_large_partial_sums_are_right(tmp_path, name, device):
+    reference = (CHECKOUT / "problems" / name).with_name("reference.py").read_text()
+    (tmp_path / "extreme.py").write_text(f"{reference}\ndef get_inputs():\n    {EXTREME_VALUES[name]}\n")
+    (tmp_path / "untimed.yaml").write_text("timing: false\ntrials: 1\n")
+    options = ["--config", "untimed.yaml", "--device", device, "--json"]
+    (row,) = rows_of(
+        kernelgauge(tmp_path, "check", "extreme.py", CHECKOUT / f"solutions/{name}.py", *options)
+    )
+    assert row["status"] == "pass", row["message"]
 
 
 OTHER_SHAPES = {

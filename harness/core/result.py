@@ -8,6 +8,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 ALLOWED = "allowed"  # the reason of a torch_only row under allow_torch_only
+DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
 
 
 class Status(StrEnum):

@@ -113,12 +113,13 @@ def _in_file(path: Path) -> Iterator[_Sample]:
                 same = str(kernelbench.level_and_number(problem) or problem.lower())
                 given = record.get("sample_id", record.get("sample", counts[same]))
                 if not re.fullmatch(r"\d{1,9}", str(given)):
-                    raise UsageError(
-                        f"{where}: the sample cannot be {printable(repr(given), 40)}.", "Give a number."
-                    )
+                    hint = "Give a whole number, from 0."
+                    raise UsageError(f"{where}: the sample cannot be {printable(repr(given), 40)}.", hint)
                 counts[same] += 1
                 yield _Sample(problem, int(given), path, where, offset)
             offset += len(line)
+    if not counts:
+        raise UsageError(f"{path} holds no answers.", _FORM)
 
 
 def _record(line: bytes, where: str) -> dict[str, Any]:

@@ -16,13 +16,29 @@ ARGUMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 
 def script_candidate(path: Path, arguments: Sequence[str], settings: Settings) -> Candidate:
     """`arguments` are NAME=VALUE, each value a Python literal or else text."""
-    if not re.search(r"^(def\s+run\s*\(|run\s*=)", read_source(path), re.M):
+    if not re.search(r"^(def\s+run\s*\(|run\s*=)", source := read_source(path), re.M):
         hint = "Name a reference and at least one candidate, or a script whose run() says if it was right."
         raise UsageError(f"{path} has no top-level run().", hint)
     values = {name: _value(text) for name, _, text in (each.partition("=") for each in arguments)}
+    if (known := _parameters(source)) is not None and (unknown := sorted(values.keys() - known)):
+        raise UsageError(
+            f"{path}: run() has no parameter {unknown[0]}.", f"It takes {', '.join(known) or 'none'}."
+        )
     case = Case(",".join(arguments) or "default", values)
     problem = Problem(path.stem, path, (case,), settings, digest(values), is_script=True)
     return Candidate(problem, path.stem, path)
+
+
+def _parameters(source: str) -> list[str] | None:
+    """None where only a call to run() would show what it takes."""
+    try:
+        body = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    runs = [each for each in body if isinstance(each, ast.FunctionDef) and each.name == "run"]
+    if not runs or runs[-1].decorator_list or runs[-1].args.kwarg or re.search(r"^run\s*=", source, re.M):
+        return None
+    return [each.arg for each in runs[-1].args.args + runs[-1].args.kwonlyargs]
 
 
 def _value(text: str) -> Any:

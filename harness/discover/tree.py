@@ -34,6 +34,8 @@ class Tree:
             if found:
                 return dict(sorted(found.items()))
         hint = "Name a KernelBench checkout, its KernelBench/ folder, or one level's folder."
+        if root.is_file():
+            raise UsageError(f"--problems {self.path} is a file.", f"{hint} --problem-ids chooses in it.")
         raise UsageError(f"--problems {self.path} holds nothing like level1/19_ReLU.py.", hint)
 
     @cached_property

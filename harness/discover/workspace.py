@@ -105,11 +105,12 @@ class Workspace:
                 return self.problem_at(self.tree.chosen[place])
             if name.lower() in names:
                 return self.problem(names[name.lower()])
-            hint = (
-                "Name KernelBench's checkout with --problems."
-                if place and not self.tree
-                else suggest(name, names)
-            )
+            if place and self.tree:
+                message = (
+                    f"{where} solves problem {place[1]} of level {place[0]}, which {self.tree.path} lacks."
+                )
+                raise UsageError(message, "Check --problems, or leave it out with --level or --problem-ids.")
+            hint = "Name KernelBench's checkout with --problems." if place else suggest(name, names)
             raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
 
         if not (found := read_batches(paths, find)):
@@ -131,6 +132,10 @@ class Workspace:
                 continue
             if not path.exists():
                 raise UsageError(f"{path} does not exist.", "Check the path.")
+            if path.is_file() and path.suffix.lower() == ".jsonl":
+                raise UsageError(
+                    f"{path} is a batch of answers.", "Give it to `kernelgauge run --solutions`."
+                )
             inside = (file for file in solution_files(path) if not file.samefile(problem.reference))
             files += list(inside) if path.is_dir() else [path]
         if not files and not functions:

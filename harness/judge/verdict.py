@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.core.profile import read_recording
-from harness.core.result import ALLOWED, Finding, Status
+from harness.core.result import ALLOWED, DOMAIN_HINT, Finding, Status
 from harness.core.text import printable
 from harness.core.wire import Message
 from harness.judge import weights
@@ -22,7 +22,6 @@ from harness.runtime.weights import named_weights
 
 _ALWAYS_INCORRECT = ("out_of_bounds", "input_changed")
 _SHOWN_KERNELS = 8
-_DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
 _UNJOINED = "work on another stream outlasts the call; make the current stream wait for it"
 _WEIGHTS_HINT = "if ModelNew does use them, name them as Model does and read them in forward"
 
@@ -248,7 +247,7 @@ class Row:
             if not finding.status.failed or finding.reason in _ALWAYS_INCORRECT:
                 raise
             label = expectation.trial.label
-            hint = _WEIGHTS_HINT if changed is not None else _DOMAIN_HINT
+            hint = _WEIGHTS_HINT if changed is not None else DOMAIN_HINT
             return {
                 "status": Status.FRAGILE.value,
                 "reason": expectation.trial.stress,

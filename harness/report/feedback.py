@@ -1,6 +1,6 @@
 """A result as a short text that tells a model, or a person, what to fix next."""
 
-from harness.core.result import ALLOWED, Result, Status
+from harness.core.result import ALLOWED, DOMAIN_HINT, Result, Status
 from harness.core.text import printable
 from harness.report.cells import duration, figure
 
@@ -55,7 +55,8 @@ def feedback(result: Result) -> str:
     headline, advice = _BY_STATUS[result.status]
     where = [f"case {result.case}"] * (result.case != "default") + [f"line {result.line}"] * bool(result.line)
     lines = [headline + (f" ({', '.join(where)})." if where else ".")]
-    lines += (result.message or "")[:_MAX_MESSAGE_CHARS].strip().splitlines()[:_MAX_MESSAGE_LINES]
+    message = (result.message or "").removesuffix(f"; {DOMAIN_HINT}")  # that is for the problem's author
+    lines += message[:_MAX_MESSAGE_CHARS].strip().splitlines()[:_MAX_MESSAGE_LINES]
     if result.problem_flaw:
         lines.append(f"The problem cannot judge: {result.problem_flaw}.")
     if result.warning:
@@ -92,7 +93,8 @@ def _speed_advice(result: Result) -> str:
             if result.reason != "false_time"
             else "Remove the cause of the warning."
         )
-    if result.own_share is not None and result.own_share < _MOSTLY_PYTORCH:
+    # On the CPU the rest may be Python's own time.
+    if result.device != "cpu" and result.own_share is not None and result.own_share < _MOSTLY_PYTORCH:
         return (
             f"Your kernels take only {result.own_share:.0%} of the time. Fuse or replace the PyTorch calls."
         )

@@ -18,7 +18,8 @@ def render_scores(groups: Iterable[Group], console: Console) -> None:
         samples = count(group.sample_count, "sample")
         say(console)
         say(console, f"{one_line(group.title)}: {count(len(group.problems), 'problem')}, {samples}", "bold")
-        columns = [dict(_cells(group.scores(rules))) for rules in group.rules]
+        scores = {rules: group.scores(rules) for rules in group.rules}
+        columns = [dict(_cells(each)) for each in scores.values()]
         say(console, " " * 16 + "".join(f"{rules:>9}" for rules in group.rules), "bold")
         for name in columns[0]:
             say(console, f"{name:<16}" + "".join(f"{column[name]:>9}" for column in columns))
@@ -28,6 +29,12 @@ def render_scores(groups: Iterable[Group], console: Console) -> None:
                 f"{count(group.unjudged, 'sample')} could not be judged here, and count as wrong.",
                 "yellow",
             )
+        for rules, each in scores.items():
+            if each["untimed"] and each["geometric_mean"]:
+                untimed = count(each["untimed"], "right sample")
+                say(console, f"The {rules} fast_p and mean leave out {untimed} with no speedup.", "yellow")
+        if group.is_timed_on_cpu:
+            say(console, "These speedups are from the CPU.", "yellow")
         _show_differences(group, console)
 
 

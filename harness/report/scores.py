@@ -27,6 +27,7 @@ class Sample:
     why: str
     message: str | None
     device_name: str | None
+    on_cpu: bool
 
     def is_right(self, rules: str) -> bool:
         return self.scored if rules == STRICT else self.verdict == kernelbench.CORRECT
@@ -56,6 +57,11 @@ class Group:
         """Samples that this machine could not judge. They count as wrong."""
         return sum(each.verdict is None for samples in self.samples.values() for each in samples.values())
 
+    @property
+    def is_timed_on_cpu(self) -> bool:
+        samples = (sample for each in self.samples.values() for sample in each.values())
+        return any(each.on_cpu and (each.speedup or each.lenient_speedup) for each in samples)
+
     def scores(self, rules: str) -> dict[str, Any]:
         right = [each[0] for each in self.samples.values() if 0 in each and each[0].is_right(rules)]
         speedups = [each.speedup if rules == STRICT else each.lenient_speedup for each in right]
@@ -72,6 +78,7 @@ class Group:
             "correct": len(right) / total,
             "fast_p": fast_p,
             "geometric_mean": mean.value,
+            "untimed": speedups.count(None),
             "pass_at_k": {str(k): self.pass_at(k, rules) for k in self.ks()},
         }
 
@@ -158,4 +165,5 @@ def _sample(result: Result) -> Sample:
         why,
         message,
         result.device_name,
+        result.device == "cpu",
     )

@@ -13,6 +13,7 @@ from torch import nn
 LANES = 4096
 DEPTH = 4
 WARPS = 16
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # a finite floor, since -inf less -inf is NaN
 
 
 @triton.jit
@@ -22,7 +23,7 @@ def cross_entropy(logits, targets, losses, COLS: tl.constexpr, LANES: tl.constex
     target = tl.load(targets + row)
     hit = tl.load(logits + target, mask=target != -100, other=0.0).to(tl.float32)
     tile = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-    maxima = tl.full((LANES,), -3e38, tl.float32)  # finite, since -inf less -inf is NaN
+    maxima = tl.full((LANES,), LOWEST, tl.float32)
     sums = tl.zeros((LANES,), tl.float32)
     for first in range(0, COLS, DEPTH * LANES):
         values = tl.load(logits + first + tile, mask=first + tile < COLS, other=-float("inf")).to(tl.float32)

@@ -5,6 +5,7 @@ flight, and the mask fills the lanes past the row's end with zeros. A longer row
 since a few rows would leave most of the GPU idle, and the sums of its parts are summed in turn.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import nn
@@ -26,6 +27,6 @@ class ModelNew(nn.Module):
         rows, cols = x.shape
         block = min(triton.next_power_of_2(max(cols, 1)), MAX_BLOCK)
         parts = max(triton.cdiv(cols, block), 1)
-        out = x.new_empty(rows, parts)
+        out = x.new_empty(rows, parts, dtype=x.dtype if parts == 1 else torch.float32)
         sum_parts[(rows * parts,)](x, out, cols, parts, block, num_warps=min(max(block // 256, 1), 16))
-        return out.view(rows) if parts == 1 else self.forward(out)
+        return out.view(rows) if parts == 1 else self.forward(out).to(x.dtype)

@@ -4,8 +4,9 @@ Memory bounds softmax: at best it reads and writes each element once, as a copy 
 issues all its 16-byte loads at once and keeps the values in registers through both reductions, so
 nothing is read twice. Unaligned rows use 4-byte accesses.
 
-A row too long for one block is also read once, into the shared memory of a team of blocks. Only one that
-is too long for the whole GPU, on an H100 over 1,081,344 columns, takes three passes.
+A row too long for one block is also read once, into the shared memory of a team of blocks. That takes
+192 KiB a block, as Hopper has. With less, or on a row too long for the whole GPU (on an H100, over
+1,081,344 columns), one block makes three passes.
 """
 
 from torch import nn

@@ -13,6 +13,7 @@ from torch import nn
 
 MAX_BLOCK = 32768
 PART = 8192
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # a finite floor, since -inf less -inf is NaN
 
 
 @triton.jit
@@ -30,7 +31,7 @@ def measure_parts(x, maxima, sums, cols, parts, BLOCK: tl.constexpr):
     program = tl.program_id(0).to(tl.int64)
     col = program % parts * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + program // parts * cols + col, mask=col < cols, other=-float("inf")).to(tl.float32)
-    largest = tl.maximum(tl.max(values, axis=0), -3e38)  # finite, since -inf less -inf is NaN
+    largest = tl.maximum(tl.max(values, axis=0), LOWEST)
     tl.store(maxima + program, largest)
     tl.store(sums + program, tl.sum(tl.exp(values - largest), axis=0))
 
