@@ -27,6 +27,7 @@ from harness.judge.reference import Reference
 from harness.judge.room import taken_by_strangers
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.verdict import Row
+from harness.runtime import switches
 from harness.runtime.models import LARGE_ELEMENTS, Setup
 
 _KEPT_SHARE_OF_MEMORY = 0.1
@@ -62,6 +63,8 @@ class _Judge:
     def __init__(self, device: str) -> None:
         self._references: dict[str, Reference] = {}
         self._audits: WeakKeyDictionary[Reference, Audit] = WeakKeyDictionary()
+        self._default_switches = switches.read()
+        self._switches: WeakKeyDictionary[Reference, dict[str, object]] = WeakKeyDictionary()
         if device == "cuda":
             free, memory = torch.cuda.mem_get_info()
         else:
@@ -151,7 +154,12 @@ class _Judge:
             del self._references[next(iter(self._references))]
         _forget_helpers(Path(job["setup"]["reference"]).parent)
         self._case_bytes = None
-        reference = reference or Reference(Setup(**job["setup"]), settings, self._budget_bytes)
+        switches.write(self._default_switches)  # what one reference sets must not reach another
+        if reference:
+            switches.write(self._switches[reference])
+        else:
+            reference = Reference(Setup(**job["setup"]), settings, self._budget_bytes)
+            self._switches[reference] = switches.read()
         self._references[key] = reference
         self._case_bytes = reference.footprint_bytes
         reference.left_out.update(job["left_out"])

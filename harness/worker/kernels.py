@@ -1,35 +1,17 @@
 """Whose code ran in a call, the candidate's or torch's, and which precision switches it has moved."""
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
+from harness.runtime import switches
 from harness.runtime.timer import delay
 from harness.worker import cupti, gpu_kernels, host_kernels
 
 _HEAD_START_US = 1000
 _CLOCK_SLACK_NS = 500
-_SWITCHES = (
-    "get_float32_matmul_precision",
-    "backends.cuda.matmul.allow_tf32",
-    "backends.cuda.matmul.allow_fp16_accumulation",
-    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
-    "backends.cudnn.allow_tf32",
-    "backends.fp32_precision",
-    "backends.cuda.matmul.fp32_precision",
-    "backends.cudnn.fp32_precision",
-    "backends.cudnn.conv.fp32_precision",
-    "backends.cudnn.rnn.fp32_precision",
-    "backends.mkldnn.fp32_precision",
-    "backends.mkldnn.matmul.fp32_precision",
-    "backends.mkldnn.conv.fp32_precision",
-    "backends.mkldnn.rnn.fp32_precision",
-)
 
 
 @dataclass
@@ -107,18 +89,10 @@ def between_markers(activities: list[cupti.Activity]) -> tuple[list[cupti.Activi
 
 def tf32_switches() -> list[str]:
     """The names of torch's global precision switches that have moved since this module was imported."""
-    return [name for name, value in _read_switches().items() if value != _AT_IMPORT.get(name, value)]
+    now = switches.read(switches.PRECISION)
+    return [
+        f"torch.{switches.setter_of(name)}" for name in now if now[name] != _AT_IMPORT.get(name, now[name])
+    ]
 
 
-def _read_switches() -> dict[str, object]:
-    values = {}
-    with warnings.catch_warnings(action="ignore"):
-        for path in _SWITCHES:
-            # A legacy switch refuses to be read once the new API has contradicted it.
-            with contextlib.suppress(AttributeError, RuntimeError):
-                value: object = functools.reduce(getattr, path.split("."), torch)
-                values[f"torch.{path.replace('get_', 'set_')}"] = value() if callable(value) else value
-    return values
-
-
-_AT_IMPORT = _read_switches()
+_AT_IMPORT = switches.read(switches.PRECISION)
