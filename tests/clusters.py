@@ -69,6 +69,7 @@ class Cluster:
         gpus: int = 0,
         hidden: Sequence[Path] = (),
         replaced: Mapping[Path, Path] = {},
+        marked: bool = False,
         **env: str,
     ) -> Child:
         """Stopping the child kills every process of the node."""
@@ -84,6 +85,7 @@ class Cluster:
         channel = self._exits.enter_context(contextlib.closing(Channel(end)))
         parameters = {"node_name": name, "num_cpus": cpus, "num_gpus": gpus, "temp_dir": str(self.folder)}
         parameters |= {"gcs_address": self.address} if self.address else {}
+        parameters |= {"resources": {"kernelgauge": 1}} if marked else {}
         channel.send({"temp_folder": str(self.folder), "parameters": parameters})
         try:
             self.address = channel.receive(300)["address"]

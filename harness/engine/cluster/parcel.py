@@ -27,6 +27,7 @@ from harness.engine.stages import Outcome
 
 MAX_SOURCE_BYTES = 64 * 2**20
 _RUNTIME = "runtime.so"
+_STAYS_BEHIND = "under --ray, only modules below the solution's own folder travel to a node"
 
 copyreg.pickle(Finding, lambda finding: (Finding.from_fields, (finding.to_fields(),)))
 
@@ -139,6 +140,8 @@ class Guest:
 
         texts = {name: value for name, value in vars(outcome.result).items() if type(value) is str}
         changes: dict[str, Any] = {name: restored(text) for name, text in texts.items()}
+        if "No module named" in changes.get("message", "") and "sys.path" in self.job.source:
+            changes["message"] += f"; {_STAYS_BEHIND}"
         changes["file"] = str(self._parcel.job.candidate.path)
         return Outcome(replace(outcome.result, **changes), outcome.samples, restored(outcome.log))
 

@@ -23,6 +23,8 @@ _STRAGGLERS_S = 5  # how long a start waits for more nodes once it has enough
 _POLL_S = 0.5
 _CLOSING_S = 10
 _MOST_FAILURES = 5  # in a row, of one node's builder or of one of its judges
+# Ray forgets a lost node's resources. This outlives a roster, as the service starts its pipeline again.
+_marked_clusters: set[str] = set()
 
 
 class Roster:
@@ -218,4 +220,10 @@ class Roster:
 
 def _usable_nodes() -> list[dict[str, Any]]:
     alive = [each for each in ray.nodes() if each["Alive"]]
-    return [each for each in alive if MARK in each["Resources"]] or alive
+    marked, cluster = (
+        [each for each in alive if MARK in each["Resources"]],
+        ray.get_runtime_context().gcs_address,
+    )
+    if marked:
+        _marked_clusters.add(cluster)
+    return marked if cluster in _marked_clusters else alive
