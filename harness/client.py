@@ -38,7 +38,7 @@ _TRY_AGAIN = (408, 502, 503, 504)
 class Client:
     """With a `url`, a service judges. With none, processes of this client's own do, until `close`.
 
-    `token` defaults to $KERNELGAUGE_TOKEN. A service that does not answer is tried for `patience_s`.
+    `token` defaults to $KERNELGAUGE_TOKEN. A service that cannot answer or judge is given `patience_s`.
     `settings` go with every task. Only a local client takes a `config`, and settings such as `device`.
     Threads may share a client.
     """
@@ -53,6 +53,7 @@ class Client:
         **settings: Any,
     ) -> None:
         self._keeper: Keeper | None = None
+        self._is_closed = False
         self._open: Callable[[], _Line]
         if url is not None:
             if config is not None:
@@ -78,6 +79,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        self._is_closed = True
         if self._keeper:
             self._keeper.close()
 
@@ -103,6 +105,8 @@ class Client:
         return self._stream(tasks, in_flight, numbered=True)
 
     def _stream(self, tasks: Iterable[Any], most: int, numbered: bool) -> Generator[Finished, None, None]:
+        if self._is_closed:
+            raise UsageError("This client is closed.", "Make a new one.")
         refusal, left, end = None, iter(tasks), object()
         with contextlib.closing(self._open()) as line:
             looked = time.monotonic()
@@ -131,8 +135,11 @@ class Client:
             task = Task(*task)
         if not isinstance(task, Task):
             raise UsageError(f"{type(task).__name__} is no task.", "Give a Task, or (reference, candidate).")
-        if task.reference.endswith(".py") and task.reference.split() == [task.reference]:
-            raise UsageError("reference is a path.", "Give the file's contents, or use harness.evaluate.")
+        hint = "Give the file's contents, or use harness.evaluate."
+        if _is_file_name(task.reference):
+            raise UsageError("reference is a path.", hint)
+        if _is_file_name(task.candidate) and os.path.isfile(task.candidate):  # a model may write anything
+            raise UsageError("candidate is a path.", hint)
         return replace(task, settings={**self._settings, **task.settings})
 
 
@@ -191,6 +198,7 @@ class _Remote:
         self._stream = uuid.uuid4().hex
         self._flying: dict[str, tuple[int, Task]] = {}
         self._refusals = 0
+        self._faulty_since: float | None = None
 
     def __len__(self) -> int:
         return len(self._flying)
@@ -205,6 +213,7 @@ class _Remote:
         return 0
 
     def collect(self, wait_s: float) -> Iterator[Finished]:
+        wait_s = min(wait_s, max(self._patience_s, 1))
         reply = self._ask(f"/v1/poll?wait={wait_s:.3f}", {"ids": list(self._flying)}) if self else {}
         if "jobs" not in reply:
             time.sleep(reply.get("retry_after", wait_s))
@@ -216,6 +225,14 @@ class _Remote:
             lost = self._flying.pop(job_id)
             while pause_s := self.offer(*lost):
                 time.sleep(pause_s)
+        self._bear(None if finished else reply.get("fault"))
+
+    def _bear(self, fault: str | None) -> None:
+        now = time.monotonic()
+        self._faulty_since = (self._faulty_since or now) if fault else None
+        if self._faulty_since and now - self._faulty_since >= self._patience_s:
+            message = f"{self._url} has been unable to judge for {self._patience_s:g} s: {fault}"
+            raise MachineError(message, "Mend its machine. /health shows when it judges again.")
 
     def close(self) -> None:
         self._connection.close()  # it may be in the middle of a poll
@@ -270,6 +287,10 @@ class _Remote:
             kind = UsageError if response.status < 500 else MachineError
             raise kind(str(reply.get("error")), reply.get("fix", ""))
         return reply
+
+
+def _is_file_name(text: str) -> bool:
+    return text.endswith(".py") and text.split() == [text]
 
 
 def _read_url(url: str) -> str:

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -13,9 +14,10 @@ import threading
 
 import pytest
 from scenarios import CHECKOUT, PATIENCE_S, REFERENCE
-from serving import ENDLESS, QUICK, RIGHT, TOKEN, WRONG, Service
+from serving import ENDLESS, QUICK, RIGHT, TOKEN, WRONG, Service, job, until
 
 from harness import Client, MachineError, Result, Task, UsageError
+from harness.engine import judging
 
 EXAMPLE = CHECKOUT / "examples" / "rewards.py"
 
@@ -80,6 +82,7 @@ def test_results_come_as_they_finish_and_closing_cancels_the_rest(client):
         ),
         ((REFERENCE, None), "task 1: candidate is NoneType"),
         (("reference.py", RIGHT), "task 1: reference is a path"),
+        ((REFERENCE, str(EXAMPLE)), "task 1: candidate is a path"),
         ("ab", "task 1: str is no task"),
     ],
 )
@@ -196,3 +199,39 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     assert python(tmp_path, "-c", program) == "interrupted\n"
+
+
+def test_a_closed_client_starts_no_processes():
+    with Client(device="cpu") as client:
+        pass
+    with pytest.raises(UsageError, match="closed"):
+        client.evaluate(REFERENCE, RIGHT)
+
+
+def test_a_service_that_cannot_judge_ends_the_wait_whether_or_not_it_has_room(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGAUGE_CACHE", str(cache := tmp_path / "cache"))
+    with Service(tmp_path, "--max-queue", "1") as service:
+        cache.rename(tmp_path / "moved")
+        cache.touch()
+        for pid in service.children():
+            os.kill(pid, signal.SIGKILL)
+        client = Client(service.url, token=TOKEN, patience_s=2)
+        with pytest.raises(MachineError, match="unable to judge for 2 s"):
+            client.evaluate(REFERENCE, RIGHT)
+        until(lambda: service.ask("POST", "/v1/jobs", job()).code == 202)
+        with pytest.raises(MachineError, match="nothing can be judged"):
+            client.evaluate(REFERENCE, RIGHT)
+
+
+def test_a_reference_that_hangs_is_waited_for_twice_and_no_more(monkeypatch):
+    hanging = REFERENCE.replace(
+        "return x + 1", "while not x.is_meta:\n            pass\n        return x + 1"
+    )
+    with Client(device="cpu", **QUICK) as client:
+        assert client.evaluate(REFERENCE, RIGHT)[0].status == "torch_only"
+        with monkeypatch.context() as patch:
+            patch.setattr(judging, "_GRACE_S", 0)
+            rows = [client.evaluate(hanging, RIGHT, timeout=5)[0] for _ in range(3)]
+        assert [row.status for row in rows] == ["problem_error"] * 3
+        assert ["candidates before" in row.message for row in rows] == [False, False, True]
+        assert client.evaluate(REFERENCE, RIGHT)[0].status == "torch_only"

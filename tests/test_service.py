@@ -182,6 +182,9 @@ def test_the_description_fits_the_routes_and_their_answers(service):
     jsonschema = pytest.importorskip("jsonschema")
     described, answered = operations(service), set()
     components = service.ask("GET", "/openapi.json").json["components"]
+    for name in ("Job", "Result", "Health", "Error"):  # open for clients, but no field may be undescribed
+        assert "additionalProperties" not in components["schemas"][name]
+        components["schemas"][name]["additionalProperties"] = False
 
     def fits(value, message, kind):
         jsonschema.validate(value, message["content"][kind]["schema"] | {"components": components})

@@ -100,7 +100,8 @@ def test_any_other_file_is_refused_and_left_as_it_is(tmp_path, script):
 def test_a_token_file_may_hold_only_the_hash(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELGAUGE_TOKEN", "another-token-0123456789")
     hashed = f"sha256:{hashlib.sha256(TOKEN.encode()).hexdigest()}"
-    for text, readable in ((hashed, None), (TOKEN, tmp_path / "file")):
+    printed = subprocess.run(["sha256sum"], input=TOKEN, capture_output=True, text=True).stdout
+    for text, readable in ((hashed, None), (f"sha256:{printed}", None), (TOKEN, tmp_path / "file")):
         (tmp_path / "file").write_text(text + "\n")
         token = find_token(tmp_path / "file", tmp_path)
         assert token.readable == readable and token.admits(f"Bearer {TOKEN}")

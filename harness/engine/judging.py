@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 from harness.core.kernelbench import PROTOCOL
-from harness.core.records import Case
+from harness.core.records import Case, digest
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.core.text import printable
 from harness.core.wire import Channel, ChannelClosed, Message
 from harness.engine import ncu
+from harness.engine.hangs import Hangs
 from harness.engine.job import Job, Worker
 from harness.engine.lenient import lenient_fields
 from harness.engine.profiled_job import ProfiledJob
@@ -28,6 +29,7 @@ from harness.system.processes import Child, describe_exit
 _GRACE_S = 30
 _HEALTH_S = 30
 _TOOL_SLOWDOWN = 10
+_LONGER = "--timeout allows more"
 
 
 class Judge:
@@ -38,6 +40,7 @@ class Judge:
         self._device = device
         # Stresses on which a case's reference ends the judge's CUDA context.
         self._left_out: dict[tuple[str, str], list[str]] = {}
+        self._hangs = Hangs()
         self._process: tuple[Child, Channel] | None = None
         self._changing = threading.Lock()
 
@@ -190,12 +193,18 @@ class Judge:
             "left_out": self._left_out.get((problem.content_hash, case.name), []),
         }
         patience_s, turn = settings.timeout + _GRACE_S, "reference"
+        key = digest(problem.content_hash, request["setup"], request["settings"])
+        if self._hangs.is_expected(key):
+            raise _blame_reference(
+                job, f"gave no answer within {patience_s:g} s for the candidates before; {_LONGER}"
+            )
         try:
             channel.send(request, [worker.channel.fileno()] if worker else [], patience_s)
             while "row" not in (message := channel.receive(patience_s)):
                 if "build" in message:
                     channel.send(job.build(self._session.builder, message["build"]))
                 turn = message.get("turn", turn)
+            self._hangs.forget(key)
             if trace := message["row"].pop("trace", None):
                 job.log.append(f"[{case.name}] {trace}")
             if (recorded := message["row"].pop("profile", None)) and isinstance(job, ProfiledJob):
@@ -205,7 +214,9 @@ class Judge:
                 self.close()
             return dict(message["row"])
         except TimeoutError:
-            what = f"gave no answer within {patience_s:g} s; --timeout allows more"
+            what = f"gave no answer within {patience_s:g} s; {_LONGER}"
+            if turn == "reference":
+                self._hangs.record(key)
         except ChannelClosed:
             what = "closed its connection"
             with contextlib.suppress(TimeoutError):
@@ -213,6 +224,10 @@ class Judge:
                 what += "; the machine's memory is probably too small" * (code == -signal.SIGKILL)
         job.log.append(child.output())
         if turn == "reference":
-            message_text = f"{problem.reference}: the process that runs it {what}"
-            raise Finding(Status.PROBLEM_ERROR, "reference_failed", message_text, phase="reference")
+            raise _blame_reference(job, what)
         raise Finding(Status.HARNESS_ERROR, "no_judge", f"the judge {what}")
+
+
+def _blame_reference(job: Job, what: str) -> Finding:
+    message = f"{job.candidate.problem.reference}: the process that runs it {what}"
+    return Finding(Status.PROBLEM_ERROR, "reference_failed", message, phase="reference")

@@ -14,6 +14,8 @@ from harness.service.limits import MAX_BODY_BYTES, MAX_IDS, MAX_KEY_CHARS, MAX_W
 Schema = dict[str, Any]
 
 _TEXT = {"type": "string"}
+_FAULT = {"type": ["string", "null"], "description": "Why nothing can be judged at present"}
+_CLOSED = {"additionalProperties": False}  # requests only: answers may gain fields
 _TYPES: dict[Any, str] = {str: "string", float: "number", int: "integer", type(None): "null"}
 _ERRORS = {
     400: "A field or a parameter is wrong",
@@ -23,7 +25,7 @@ _ERRORS = {
     409: "The key belongs to a job with other contents",
     413: f"A source or a list is over its limit, or the body is over {MAX_BODY_BYTES} bytes",
     429: "The queue is full. Send it again after Retry-After seconds",
-    503: "The state folder cannot be written. Send it again after Retry-After seconds",
+    503: "The disk fails, or the queue is full and nothing can be judged. See Retry-After",
 }
 _ID = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
 _WAIT = {
@@ -36,9 +38,9 @@ _WAIT = {
 
 def describe(limits: Limits) -> Schema:
     job, jobs = _named("Job"), _object(jobs=_list(_named("Job")))
-    batch = _object(jobs=_list(_named("Task")) | {"minItems": 1, "maxItems": limits.batch})
-    ids = _object(ids=_list(_TEXT) | {"minItems": 1, "maxItems": MAX_IDS})
-    polled = _object(jobs=_list(job), unknown=_list(_TEXT))
+    batch = _object(jobs=_list(_named("Task")) | {"minItems": 1, "maxItems": limits.batch}) | _CLOSED
+    ids = _object(ids=_list(_TEXT) | {"minItems": 1, "maxItems": MAX_IDS}) | _CLOSED
+    polled = _object(jobs=_list(job), unknown=_list(_TEXT), fault=_FAULT)
     refusals = (400, 408, 409, 413, 429, 503)
 
     def accepted(schema: Schema) -> dict[int, Schema]:
@@ -46,21 +48,21 @@ def describe(limits: Limits) -> Schema:
 
     health = {200: _json("Judging", _named("Health")), 503: _json("Not judging", _named("Health"))}
     paths = {
-        "/v1/jobs": {"post": _route("Submit a job", accepted(job), refusals, [_WAIT], _named("Task"))},
-        "/v1/batches": {"post": _route("Submit all jobs or none", accepted(jobs), refusals, [_WAIT], batch)},
+        "/v1/jobs": {"post": _route("Submit job", accepted(job), refusals, [_WAIT], _named("Task"))},
+        "/v1/batches": {"post": _route("Submit batch", accepted(jobs), refusals, [_WAIT], batch)},
         "/v1/poll": {
             "post": _route(
-                "Wait for any job", {200: _json("Those that ended", polled)}, (400, 408, 413), [_WAIT], ids
+                "Poll jobs", {200: _json("Those that ended", polled)}, (400, 408, 413), [_WAIT], ids
             )
         },
         "/v1/jobs/{id}": {
-            "get": _route("Read a job", {200: _json("The job", job)}, (400, 404), [_ID, _WAIT]),
-            "delete": _route("Cancel a job", {200: _json("The job, ended", job)}, (400, 404, 503), [_ID]),
+            "get": _route("Get job", {200: _json("The job", job)}, (400, 404), [_ID, _WAIT]),
+            "delete": _route("Cancel job", {200: _json("The job, ended", job)}, (400, 404, 503), [_ID]),
         },
-        "/v1/jobs/{id}/log": {"get": _route("Read a log", {200: _plain("Its end")}, (404,), [_ID])},
-        "/health": {"get": _route("Read the health", health)},
-        "/metrics": {"get": _route("Read the metrics", {200: _plain("For Prometheus")})},
-        "/openapi.json": {"get": _route("Read this description", {200: _json("This", {"type": "object"})})},
+        "/v1/jobs/{id}/log": {"get": _route("Get log", {200: _plain("Its end")}, (404,), [_ID])},
+        "/health": {"get": _route("Get health", health)},
+        "/metrics": {"get": _route("Get metrics", {200: _plain("For Prometheus")})},
+        "/openapi.json": {"get": _route("Get OpenAPI", {200: _json("This", {"type": "object"})})},
     }
     about = f"At most {limits.queue} jobs are open. A job expires {limits.keep_s / 3600:g} h after it ends."
     return {
@@ -97,7 +99,7 @@ def _schemas(limits: Limits) -> dict[str, Schema]:
     }
     mapping = {"type": "object"}
     return {
-        "Task": task | {"required": ["reference", "candidate"]},
+        "Task": task | _CLOSED | {"required": ["reference", "candidate"]},
         "Job": _object(
             id=_TEXT,
             state={"enum": list(STATES)},
@@ -108,7 +110,7 @@ def _schemas(limits: Limits) -> dict[str, Schema]:
         ),
         "Health": _object(
             ok={"type": "boolean"},
-            fault={"type": ["string", "null"]},
+            fault=_FAULT,
             version=_TEXT,
             **dict.fromkeys(("jobs", "judges", "retired", "environment"), mapping),
         ),
@@ -126,7 +128,7 @@ def _route(
     answers = answers | {code: _json(_ERRORS[code], _named("Error")) for code in (401, *refusals)}
     return {
         "summary": summary,
-        "operationId": summary.lower().replace(" ", "_"),
+        "operationId": summary.lower().replace(" ", "_"),  # a method's name in generated clients
         "parameters": parameters or [],
         "responses": {str(code): answers[code] for code in sorted(answers)},
     } | ({"requestBody": _json("JSON", body) | {"required": True}} if body else {})
@@ -149,4 +151,4 @@ def _list(items: Schema) -> Schema:
 
 
 def _object(**parts: Schema) -> Schema:
-    return {"type": "object", "properties": parts, "required": list(parts), "additionalProperties": False}
+    return {"type": "object", "properties": parts, "required": list(parts)}

@@ -82,6 +82,10 @@ class Routes:
         except UsageError as error:
             return self._refuse(_CODES.get(type(error), 400), error.message, error.hint)
         except QueueFull:
+            if fault := self._runner.fault:  # so that a client does not wait for room for ever
+                return self._refuse(
+                    503, f"The queue is full, and nothing can be judged: {fault}", "See /health."
+                )
             message = f"The queue holds at most {self._limits.queue} jobs. None of these was accepted."
             return self._refuse(429, message, "Send them again when some have ended.")
         except web.HTTPException as error:
@@ -128,7 +132,8 @@ class Routes:
         ids = await self._with_body(request, read_ids)
         jobs = await self._wait(ids, wait_s, for_all=False)
         unknown = [each for each in ids if each not in jobs]
-        return web.json_response({"jobs": list(filter(_has_ended, jobs.values())), "unknown": unknown})
+        ended = list(filter(_has_ended, jobs.values()))
+        return web.json_response({"jobs": ended, "unknown": unknown, "fault": self._runner.fault})
 
     async def _job(self, request: web.Request) -> web.Response:
         if jobs := await self._wait([_read_id(request)], _read_wait(request), for_all=True):

@@ -12,7 +12,7 @@ from harness.core.errors import UsageError
 from harness.core.text import read_text
 
 VARIABLE = "KERNELGAUGE_TOKEN"
-_HASHED = re.compile(r"sha256:([0-9a-f]{64})")
+_HASHED = re.compile(r"sha256:([0-9a-fA-F]{64})(?: [ *]-)?")  # sha256sum names its input
 _PLAIN = re.compile(r"[!-~]{16,512}")
 
 
@@ -46,7 +46,7 @@ def find_token(file: Path | None, state: Path) -> Token:
 
 def _read(text: str, origin: str) -> str:
     if found := _HASHED.fullmatch(text):
-        return found[1]
+        return found[1].lower()
     if not _PLAIN.fullmatch(text) or text.startswith("sha256:"):
         hint = "Give 16 to 512 ASCII characters with no space, or sha256: and the 64 digits of their hash."
         raise UsageError(f"{origin} holds no usable token.", hint)

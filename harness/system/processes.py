@@ -77,7 +77,9 @@ class Child:
             try:
                 self._code = int(Channel(self._leash).receive(timeout)["code"])
             except ChannelClosed:
-                raise MachineError("The fork server is gone.", "Run again with --resume.") from None
+                raise MachineError(
+                    "The fork server is gone.", "Try again; a run goes on with --resume."
+                ) from None
             self._reader.join()
         return self._code
 
@@ -212,7 +214,9 @@ class ForkServer:
                 self._control.send(request, [their_leash.fileno(), write_end, *fds])
         except (ChannelClosed, OSError):
             leash.close()
-            raise MachineError("The fork server is gone.", "Run again with --resume.") from None
+            raise MachineError(
+                "The fork server is gone.", "Try again; a run goes on with --resume."
+            ) from None
         finally:
             their_leash.close()
             os.close(write_end)
