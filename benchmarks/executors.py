@@ -7,8 +7,6 @@ its first result to its last, as on a cluster or a service that is already up.
 """
 
 import json
-import os
-import re
 import secrets
 import shutil
 import subprocess
@@ -21,8 +19,9 @@ from typing import Any
 
 import yaml
 from _common import ROOT, begin, make_parser, report, unused
+from _service import service_client
 
-from harness import Client, Task
+from harness import Task
 from harness.core.settings import Settings
 from harness.engine.session import Session
 
@@ -57,27 +56,14 @@ def by_command(root: Path, *options: str) -> Verdicts:
 
 
 def by_service(root: Path) -> Verdicts:
-    token, files = secrets.token_hex(16), sorted(root.glob("problems/*/copy_*.py"))
+    files = sorted(root.glob("problems/*/copy_*.py"))
     tasks = (
         Task(f.with_name("reference.py").read_text(), f.read_text(), f.with_name("problem.yaml").read_text())
         for f in files
     )
-    command = [sys.executable, str(ROOT / "run.py"), "serve", "--port", "0"]
-    with (root / "log").open("w") as log:
-        server = subprocess.Popen(
-            command, cwd=root, stderr=log, env=os.environ | {"KERNELGAUGE_TOKEN": token}
-        )
-    try:
-        while not (url := re.search(r"http://127\.0\.0\.1:\d+", (root / "log").read_text())):
-            if server.poll() is not None:
-                return
-            time.sleep(0.02)
-        with Client(url[0], token=token, patience_s=10) as client:
-            for index, (result,) in client.evaluate_many(tasks):
-                yield files[index].stem, result.status.value
-    finally:
-        server.terminate()
-        server.wait()
+    with service_client(root) as client:
+        for index, (result,) in client.evaluate_many(tasks) if client else ():
+            yield files[index].stem, result.status.value
 
 
 def measure(

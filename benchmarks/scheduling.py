@@ -2,6 +2,7 @@
 
 The real scheduler writes a real run folder, with a log and samples for each row. Building and judging are
 replaced by a stand-in that answers at once. Each size runs in the same process, one after the other.
+Then one client streams jobs through a real service. They fail before they need a worker or a judge.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from _common import begin, make_parser, report, unused
+from _service import service_client
 
 from harness.core.records import Candidate, Case, Problem
 from harness.core.result import Result, Status
@@ -77,10 +79,23 @@ def results_a_second(count: int, stations: int, path: Path) -> float:
     return count / seconds
 
 
+def jobs_a_second(count: int, folder: Path) -> float:
+    folder.mkdir()
+    with service_client(folder) as client:
+        if not client:
+            sys.exit(f"The service did not start. See {folder / 'log'}.")
+        started = time.monotonic()
+        tasks = (
+            (f"no_model = {n * _PROBLEMS // count}", f"class ModelNew: ...  # {n}") for n in range(count)
+        )
+        return sum(1 for _ in client.evaluate_many(tasks)) / (time.monotonic() - started)
+
+
 def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("--results", type=int, nargs="+", default=[10_000, 30_000, 100_000])
     parser.add_argument("--stations", type=int, nargs="+", default=[8, 1000])
+    parser.add_argument("--service-jobs", type=int, nargs="+", default=[2000, 10_000])
     args = parser.parse_args()
     work, _ = begin(args)
     summary = {
@@ -89,6 +104,9 @@ def main() -> int:
             for count in args.results
         }
         for stations in args.stations
+    }
+    summary["jobs a second through the service"] = {
+        count: jobs_a_second(count, unused(work / f"service-{count}")) for count in args.service_jobs
     }
     report(summary, {}, args.out)
     return 0
