@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import secrets
 import subprocess
 import sys
@@ -15,6 +14,15 @@ from _common import ROOT
 from harness import Client
 
 
+def wait_for_url(server: subprocess.Popen[bytes], state: Path) -> str | None:
+    """None if the service ends first."""
+    while not (state / "url").exists():
+        if server.poll() is not None:
+            return None
+        time.sleep(0.02)
+    return (state / "url").read_text().strip()
+
+
 @contextlib.contextmanager
 def service_client(folder: Path) -> Iterator[Client | None]:
     """None if the service did not start. Its output is in the folder's `log`."""
@@ -23,11 +31,8 @@ def service_client(folder: Path) -> Iterator[Client | None]:
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stderr=log, env=env)
     try:
-        url = None
-        while not url and server.poll() is None:
-            time.sleep(0.02)
-            url = re.search(r"http://127\.0\.0\.1:\d+", (folder / "log").read_text())
-        yield Client(url[0], token=token, patience_s=10) if url else None
+        url = wait_for_url(server, folder / "results/service")
+        yield Client(url, token=token, patience_s=10) if url else None
     finally:
         server.terminate()
         server.wait()

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from _common import ROOT, SMALL_REFERENCE, Deadline, begin, make_parser, report, unused
+from _service import wait_for_url
 
 from harness import Client, Result, UsageError
 
@@ -66,11 +67,9 @@ class Service:
         with (self._work / "service.log").open("a") as log:
             command: list[Any] = [sys.executable, ROOT / "run.py", "serve", *options]
             self.process = subprocess.Popen(command, env=os.environ | env, stdout=log, stderr=log)
-        while not (self.state / "url").exists():
-            if self.process.poll() is not None:
-                sys.exit((self._work / "service.log").read_text())
-            time.sleep(0.05)
-        self.url = (self.state / "url").read_text().strip()
+        if not (url := wait_for_url(self.process, self.state)):
+            sys.exit((self._work / "service.log").read_text())
+        self.url = url
 
     def stop(self, number: int) -> int:
         """How many processes are left."""

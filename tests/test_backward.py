@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from scenarios import Run, run, write_problem
+from scenarios import DEVICES, Run, run, write_problem
 
 from harness.core.result import Finding
 from harness.core.settings import Settings
@@ -122,7 +122,7 @@ SOLUTIONS = {
 }
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def judged(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Run:
     root = tmp_path_factory.mktemp("backward")
     write_problem(root, SOLUTIONS, REFERENCE)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from scenarios import CUDA, PATIENCE_S, command, line_of, run, triton_candidate, write_problem
+from scenarios import CUDA, DEVICES, PATIENCE_S, command, line_of, run, triton_candidate, write_problem
 
 from harness.core.result import Status
 from harness.core.wire import Channel
@@ -61,7 +61,7 @@ def explore(root: Path, device: str, confine: bool = True) -> tuple[list[dict[st
     return found, json.loads((done.folder / "run.json").read_text())["environment"]["confinement"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_candidate_is_kept_from_what_run_json_says(tmp_path: Path, device: str) -> None:
     found, said = explore(tmp_path, device)
     expected = dict.fromkeys(("outside", "results", "cache"), not said["writes"])

@@ -1,5 +1,6 @@
 """Reading text as people save it, and showing text that others wrote."""
 
+import ast
 import codecs
 import io
 import re
@@ -51,6 +52,14 @@ def read_source(path: Path) -> str:
     except SyntaxError:
         encoding = "utf-8"
     return decode(data, encoding)
+
+
+def parse_python(source: str | bytes) -> ast.Module | None:
+    """None for what does not parse, or is nested too deeply to."""
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
 def printable(text: str, limit: int = 4000) -> str:

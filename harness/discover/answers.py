@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from harness.core.result import Finding, Status
+from harness.core.text import parse_python
 
 SUFFIXES = (".md", ".txt", ".markdown")
 MAX_DRAFTS = 100
@@ -37,10 +38,7 @@ class _Block:
 
     @cached_property
     def tree(self) -> ast.Module | None:
-        try:
-            return ast.parse(self.code)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
+        return parse_python(self.code)
 
     @property
     def is_complete(self) -> bool:

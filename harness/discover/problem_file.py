@@ -12,7 +12,7 @@ from harness.core import formula
 from harness.core.errors import UsageError, suggest
 from harness.core.records import Case, Problem, digest
 from harness.core.settings import RUN_WIDE, Settings
-from harness.core.text import read_source
+from harness.core.text import parse_python, read_source
 from harness.discover import axis
 
 MAX_CASES = 1000
@@ -132,12 +132,10 @@ def _like(variables: Mapping[str, Any] | None, name: str, value: Any, path: Path
 
 def _top_level_variables(source: str) -> dict[str, Any] | None:
     """Each with its value, where that is a constant. None for a reference that does not parse."""
-    try:
-        statements = ast.parse(source).body
-    except (SyntaxError, ValueError):
+    if (tree := parse_python(source)) is None:
         return None
     variables: dict[str, Any] = {}
-    for statement in statements:
+    for statement in tree.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
             nodes = ast.walk(statement)
             names = [

@@ -9,7 +9,7 @@ from typing import Any
 from harness.core.errors import UsageError
 from harness.core.records import Candidate, Case, Problem, digest
 from harness.core.settings import Settings
-from harness.core.text import read_source
+from harness.core.text import parse_python, read_source
 
 ARGUMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 
@@ -31,11 +31,9 @@ def script_candidate(path: Path, arguments: Sequence[str], settings: Settings) -
 
 def _parameters(source: str) -> list[str] | None:
     """None where only a call to run() would show what it takes."""
-    try:
-        body = ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if (tree := parse_python(source)) is None:
         return None
-    runs = [each for each in body if isinstance(each, ast.FunctionDef) and each.name == "run"]
+    runs = [each for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == "run"]
     if not runs or runs[-1].decorator_list or runs[-1].args.kwarg or re.search(r"^run\s*=", source, re.M):
         return None
     return [each.arg for each in runs[-1].args.args + runs[-1].args.kwonlyargs]

@@ -23,6 +23,7 @@ LOG_HEAD_BYTES = 192 * 1024
 LOG_TAIL_BYTES = 64 * 1024
 _START_TIMEOUT_S = 600
 _DEATH_TIMEOUT_S = 120
+_SERVER_GONE = "The fork server is gone.", "Try again; a run goes on with --resume."
 
 # Loads this very package by its location. Putting its parent on the path would let the other
 # folders of a checkout shadow modules, and the user's own `harness/` must not shadow ours.
@@ -77,9 +78,7 @@ class Child:
             try:
                 self._code = int(Channel(self._leash).receive(timeout)["code"])
             except ChannelClosed:
-                raise MachineError(
-                    "The fork server is gone.", "Try again; a run goes on with --resume."
-                ) from None
+                raise MachineError(*_SERVER_GONE) from None
             self._reader.join()
         return self._code
 
@@ -214,9 +213,7 @@ class ForkServer:
                 self._control.send(request, [their_leash.fileno(), write_end, *fds])
         except (ChannelClosed, OSError):
             leash.close()
-            raise MachineError(
-                "The fork server is gone.", "Try again; a run goes on with --resume."
-            ) from None
+            raise MachineError(*_SERVER_GONE) from None
         finally:
             their_leash.close()
             os.close(write_end)

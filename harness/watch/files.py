@@ -1,6 +1,5 @@
 """Notices saves. It polls, which works on network and container mounts too, however an editor saves."""
 
-import ast
 import contextlib
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.core.text import MAX_SOURCE_BYTES, decode
+from harness.core.text import MAX_SOURCE_BYTES, decode, parse_python
 from harness.discover.helpers import MAX_HELPERS, possible_helpers
 
 _POLL_S = 0.02
@@ -97,9 +96,5 @@ def _mark(path: Path) -> tuple[int, ...] | None:
 
 
 def _parses(source: bytes) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+    with warnings.catch_warnings(action="ignore"):
+        return parse_python(source) is not None

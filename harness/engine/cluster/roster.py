@@ -220,10 +220,8 @@ class Roster:
 
 def _usable_nodes() -> list[dict[str, Any]]:
     alive = [each for each in ray.nodes() if each["Alive"]]
-    marked, cluster = (
-        [each for each in alive if MARK in each["Resources"]],
-        ray.get_runtime_context().gcs_address,
-    )
+    marked = [each for each in alive if MARK in each["Resources"]]
+    cluster = ray.get_runtime_context().gcs_address
     if marked:
         _marked_clusters.add(cluster)
     return marked if cluster in _marked_clusters else alive
