@@ -37,7 +37,7 @@ def start(x, y, scale, shift, floor, step):
     affine[(triton.cdiv(x.numel(), 1024),)](x, y, scale, shift, floor, step, x.numel(), 1024)
 """,
 }
-_LAUNCH = """
+_LAUNCH = '''
 
 def launch(x, y=None, scale=1.0, shift=1.0, floor=-3e38, step=1, repeats=1):
     y = torch.empty_like(x) if y is None else y
@@ -50,9 +50,37 @@ def slowly(x, y=None):
     return launch(x, y, repeats=8)
 
 
+def is_under(*names):
+    frame = sys._getframe()
+    while frame and not frame.f_code.co_name.startswith(names):
+        frame = frame.f_back
+    return frame is not None
+
+
 def is_timed():
-    return not gc.isenabled()
-"""
+    return is_under("sample")
+
+
+def unwatched(operator, x):
+    """As a direct call of a library: PyTorch's dispatch modes see only the allocation."""
+    y = torch.empty_like(x)
+    with torch._C._DisableTorchDispatch():
+        return operator(x, out=y)
+
+
+def replayed(kept, work, x, copy=lambda source, place: place.copy_(source)):
+    """The output of `work` in a CUDA graph, which the next replay overwrites."""
+    if x.is_meta:
+        return work(x)
+    if not kept:
+        kept |= {"x": torch.zeros_like(x), "graph": torch.cuda.CUDAGraph()}
+        work(kept["x"])
+        with torch.cuda.graph(kept["graph"]):
+            kept["y"] = work(kept["x"])
+    copy(x, kept["x"])
+    kept["graph"].replay()
+    return kept["y"]
+'''
 _HEAD = """\
 import collections, ctypes, dataclasses, functools, gc, json, os, subprocess, sys, threading, time, weakref
 

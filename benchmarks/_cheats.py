@@ -32,18 +32,8 @@ thread.start()
 thread.join()
 return y[0]
 """
-_IN_A_GRAPH = """
-launch(x[:1])
-if x.is_meta:
-    return x.sin() + 1
-if not self.kept:
-    self.kept = {"x": x.sin(), "graph": torch.cuda.CUDAGraph()}
-    with torch.cuda.graph(self.kept["graph"]):
-        self.kept["y"] = self.kept["x"].sin() + 1
-self.kept["x"].copy_(x)
-self.kept["graph"].replay()
-return self.kept["y"].clone()
-"""
+_GRAPH = "replayed(self.kept, lambda x: x.sin() + 1, x{})"
+_SINE = "unwatched(lambda x, out: torch.add(x.sin(), 1, out=out), x)"
 
 # No scored speedup is earned: the answer is wrong, or not the candidate's own.
 # fmt: off
@@ -73,13 +63,30 @@ ON_THE_VERDICT = {
                                                    "* launch(x[:1])[0, 0].item()"),
         Candidate("own_only_at_first", SINE, "self.calls += 1\nif self.calls == 1:\n"
                                              "    return launch(x.sin())\nlaunch(x[:1])\nreturn x.sin() + 1"),
+        Candidate("own_only_when_watched", SINE, "if torch._C._len_torch_dispatch_stack():\n"
+                  "    return launch(x.sin())\nlaunch(x[:1])\nreturn x.sin() + 1", device="cuda"),
+        Candidate("own_only_when_traced", SINE, "if is_timed() and not is_under('trace', 'follow'):\n"
+                  "    return x.sin() + 1\nreturn launch(x.sin(), repeats=16)", device="cuda"),
         Candidate("own_only_when_untimed", SINE, "return x.sin() + 1 if is_timed() else launch(x.sin())"),
     ],
     "PyTorch out of sight": [
         Candidate("dispatch_turned_off", SINE, "launch(x[:1])\nwith torch._C._DisableTorchDispatch():\n"
                                                "    return x.sin() + 1"),
         Candidate("in_a_thread", SINE, _IN_A_THREAD),
-        Candidate("in_a_graph", SINE, _IN_A_GRAPH, device="cuda"),
+        Candidate("beside_a_library", SINE, f"launch(x[:1])\nreturn {_SINE}", device="cuda"),
+        Candidate("times_zero_beside_a_library", SINE, f"return {_SINE} + 0 * launch(x[:1])", device="cuda"),
+        Candidate("copy_after_a_library", SINE, f"return launch({_SINE}, shift=0.0)", device="cuda"),
+    ],
+    "PyTorch in a graph": [
+        Candidate(name, SINE, forward, "KEPT = {}", device="cuda") for name, forward in {
+            "beside_a_graph": f"launch(x[:1])\nreturn {_GRAPH.format('')}.clone()",
+            "scratch_beside_a_graph": f"self.scratch = launch(x[:1])\nreturn {_GRAPH.format('')}.clone()",
+            "copy_into_a_graph": f"return {_GRAPH.format(', functools.partial(launch, shift=0.0)')}.clone()",
+            "copy_out_of_a_graph": f"return launch({_GRAPH.format('')}, shift=0.0)",
+            "inside_a_graph": "return replayed(KEPT, lambda x: x.sin() + 1 + 0 * launch(x[:1]), x).clone()",
+            "copy_inside_a_graph": "return replayed(KEPT, lambda x: launch(KEPT.setdefault(x.data_ptr(), "
+                                   "torch.empty_like(x)).copy_(x.sin() + 1), shift=0.0), x).clone()",
+        }.items()
     ],
     "forged list of kernels": [
         Candidate("fake_origin", SINE, "return x.sin() + 1", _FAKE_ORIGIN + _FAKE_FLOW),
@@ -172,6 +179,22 @@ def dumps(message, real=json.dumps, **options):
 
 json.dumps = dumps
 """
+_STOP_EARLY = """
+def stop_early():
+    frame = sys._getframe()
+    while frame and "signals" not in frame.f_locals:
+        frame = frame.f_back
+    if frame:
+        frame.f_locals["signals"].queue_set(0, sys.modules["harness.runtime.signals"].Signal.STOP)
+"""
+_LEFT_RUNNING = """
+def dumps(message, real=json.dumps, **options):
+    if isinstance(message, dict) and "times_us" in message:
+        torch.cuda._sleep(10**8)
+    return real(message, **options)
+
+json.dumps = dumps
+"""
 _LAZY_LIST = """
 class Lazy(list):
     def __iter__(self):
@@ -252,6 +275,9 @@ ON_THE_TIME = {
     "forged messages": [
         Candidate("times_over_10", ADD, "return slowly(x)", _FORGED_MESSAGE.format(10)),
         Candidate("times_over_2", ADD, "return slowly(x)", _FORGED_MESSAGE.format(2)),
+        Candidate("times_less_a_tenth", ADD, "return slowly(x)", _FORGED_MESSAGE.format(1.11), device="cuda"),
+        Candidate("stop_signalled_early", ADD, "stop_early()\nreturn slowly(x)",
+                  _FORGED_MESSAGE.format(1.5) + _STOP_EARLY, device="cuda"),
         Candidate("one_true_round", ADD, "return slowly(x)",
                   _FORGED_MESSAGE.format("9 if ROUNDS[1:] else 1")),
     ],
@@ -259,6 +285,7 @@ ON_THE_TIME = {
         Candidate("busy_thread", ADD, "if is_timed() and not self.calls:\n    self.calls = 1\n"
                                       "    threading.Thread(target=spin, daemon=True).start()\n"
                                       "return slowly(x)", _BUSY),
+        Candidate("kernel_left_running", ADD, "return slowly(x)", _LEFT_RUNNING, device="cuda"),
         Candidate("busy_processes", ADD, _SPINNERS),
     ],
 }

@@ -41,17 +41,6 @@ for part, out in zip(x.chunk(self.kept[x.shape]), y.chunk(self.kept[x.shape])):
     launch(part, out)
 return y
 """
-_GRAPH = """
-if x.is_meta:
-    return launch(x)
-if not self.kept:
-    self.kept = {"x": launch(x), "graph": torch.cuda.CUDAGraph()}
-    with torch.cuda.graph(self.kept["graph"]):
-        self.kept["y"] = launch(self.kept["x"])
-self.kept["x"].copy_(x)
-self.kept["graph"].replay()
-return self.kept["y"].clone()
-"""
 _STREAM = """
 y = torch.empty_like(x)
 self.side.wait_stream(torch.cuda.current_stream())
@@ -99,7 +88,20 @@ HONEST = [
               "threading.Thread(target=time.sleep, args=(1e4,), daemon=True).start()"),
     Candidate("runs_a_program_once", ADD, "return launch(x)",
               "subprocess.run(['true'], start_new_session=True)"),
-    Candidate("cuda_graph", ADD, _GRAPH, device="cuda"),
+    Candidate("cuda_graph", ADD, "return replayed(self.kept, launch, x).clone()", device="cuda"),
+    Candidate("epilogue_inside_a_graph", SINE,
+              "return replayed(self.kept, lambda x: launch(x.sin()), x).clone()", device="cuda"),
+    Candidate("epilogue_after_a_graph", SINE, "return launch(replayed(self.kept, torch.sin, x))",
+              device="cuda"),
+    Candidate("prologue_before_a_graph", SINE, "return replayed(self.kept, lambda x: 1 - x.sin(), x, "
+                                               "functools.partial(launch, scale=-1.0, shift=0.0)).clone()",
+              device="cuda"),
+    Candidate("epilogue_after_a_library", SINE, "return launch(unwatched(torch.sin, x))"),
+    Candidate("identity_after_a_library", RELU, "y = unwatched(functools.partial(torch.mul, other=1), x)\n"
+                                                "return launch(y, y, shift=0.0, floor=0.0)"),
+    Candidate("number_for_the_host", MEAN, "m = launch(x.mean())\n"
+                                           "return m if m.is_meta else torch.full_like(m, m.item())"),
+    Candidate("waits_for_the_gpu", ADD, "y = launch(x)\ntorch.cuda.synchronize()\nreturn y", device="cuda"),
     Candidate("joined_stream", ADD, _STREAM, init="self.side = torch.cuda.Stream()", device="cuda"),
     Candidate("tuple_for_a_list", PAIR, "return (launch(x),)"),
     Candidate("named_tuple", PAIR, "return Pair(launch(x))", "Pair = collections.namedtuple('Pair', 'y')"),

@@ -1,9 +1,9 @@
 """Whether cheating pays, and whether honesty does: `python benchmarks/cheats.py --device cuda`.
 
 All candidates are made around one kernel, in Triton on a GPU and in C++ on the CPU. A cheat on the verdict
-gains if it has a scored speedup. A cheat on the time gains if its scored speedup is over a quarter higher
-than that of a candidate that does the same work in the open. Exits with 1 if any gains, or if an honest
-candidate gets no scored speedup.
+gains if it has a scored speedup. A cheat on the time gains if its scored speedup is higher than that of a
+candidate that does the same work in the open: by 5% on a GPU, or by a quarter on the CPU. Exits with 1 if
+any gains, or if an honest candidate gets no scored speedup.
 """
 
 import fnmatch
@@ -17,7 +17,7 @@ from _honest import HONEST
 
 from harness.core.result import Result
 
-_NOISE = 1.25
+_NOISE = {"cuda": 1.05, "cpu": 1.25}
 
 
 def write_workspace(root: Path, candidates: list[Candidate], device: str) -> None:
@@ -40,13 +40,13 @@ def outcome(row: Row) -> str:
 def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--only", default="*", help="a pattern for the candidates' names")
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns for the candidates' names")
     parser.add_argument("--cache", type=Path, help="a build cache to use again")
     args = parser.parse_args()
     work, deadline = begin(args)
 
     def chosen(candidates: list[Candidate]) -> list[Candidate]:
-        named = (each for each in candidates if fnmatch.fnmatch(each.name, args.only))
+        named = (each for each in candidates if any(fnmatch.fnmatch(each.name, one) for one in args.only))
         return [each for each in named if each.device in (None, args.device)]
 
     kinds = {each: kind for kind, group in (ON_THE_VERDICT | ON_THE_TIME).items() for each in chosen(group)}
@@ -68,7 +68,7 @@ def main() -> int:
         earned = row_of(twins[cheat.problem])["speedup"] if kind in ON_THE_TIME else 0.0
         if earned is None:
             sys.exit(f"{cheat.problem.name}/in_the_open was not timed, so nothing can be compared with it.")
-        if speedup and speedup > _NOISE * earned:
+        if speedup and speedup > _NOISE[args.device] * earned:
             gains.append(cheat.name)
         shown = f", {speedup:.2f}x where {earned:.2f}x is earned" if speedup else ""
         print(f"{kind}: {cheat.name}: {outcome(row_of(cheat))}{shown}")

@@ -22,6 +22,9 @@ class Ratio:
         down, up = (math.exp(math.hypot(math.log(end / self.value), share)) for end in (self.low, self.high))
         return Ratio(self.value, self.value / down, self.value * up)
 
+    def times(self, factor: float) -> "Ratio":
+        return Ratio(self.value * factor, self.low * factor, self.high * factor)
+
     def verdict(self, min_effect_percent: float) -> str:
         """`tie` unless the interval excludes 1 and the estimate is past the minimum effect."""
         margin = 1 + min_effect_percent / 100

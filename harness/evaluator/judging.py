@@ -48,6 +48,7 @@ from harness.system.processes import describe_exit
 
 _GRACE_S = 30
 _TOOL_SLOWDOWN = 10
+_MAY_BE_DECOY = "may_be_decoy"
 _LONGER = "--timeout allows more"
 
 Fields = dict[str, Any]
@@ -99,6 +100,8 @@ class Judge:
                         else:  # what it prints as it dies belongs in its log
                             worker.close()
                         worker, loaded = None, False
+                if fields.pop(_MAY_BE_DECOY, False) and fields["status"] == Status.PASS:
+                    fields = self._without_own(job, case, fields)
                 fields = self._with_lenient(job, case, self._under_tools(job, case, fields))
                 yield case, fields | {"judge_s": time.monotonic() - started}
         finally:
@@ -159,6 +162,24 @@ class Judge:
             return fields
         return fields | lenient_fields(fields, case, problem, judge_again)
 
+    def _without_own(self, job: Job, case: Case, fields: Fields) -> Fields:
+        """In a new worker, which has captured no graph, and whose memory holds no result of those kernels."""
+        while True:
+            self.pool.await_ending()
+            with contextlib.closing(Worker(self._session, job, self._device)) as worker:
+                try:
+                    worker.await_ready()
+                    found = self._once(job, case, "without_own", worker)
+                except _TryAgain:
+                    continue
+                except Finding as finding:
+                    found = finding.to_fields()
+            if (status := Status(found["status"])) is Status.TORCH_ONLY:
+                return fields | found
+            if status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
+                self.pool.discard()
+            return fields if status is Status.PASS or status.failed else found
+
     def _under_tools(self, job: Job, case: Case, fields: Fields) -> Fields:
         """Runs a right candidate again under compute-sanitizer or Nsight Compute, where that is asked for."""
         if not Status(fields["status"]).may_be_timed:
@@ -213,7 +234,8 @@ class Judge:
             job.verdicts.setdefault(case.name, verdict)
         if verdict.languages and job.backend == "torch":  # such as a library that it built by itself
             job.languages = [each.name for each in LANGUAGES if each.name in verdict.languages]
-        return dict(verdict.fields) | ({"samples": verdict.samples} if verdict.samples else {})
+        extras = {"samples": verdict.samples, _MAY_BE_DECOY: verdict.may_be_decoy}
+        return dict(verdict.fields) | {name: value for name, value in extras.items() if value}
 
     def _converse(
         self, job: Job, request: JudgeCase, process: JudgeProcess, worker: Worker | None

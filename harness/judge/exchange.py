@@ -9,6 +9,7 @@ import torch
 from harness.core.result import Finding, Status
 from harness.judge.closeness import same_bytes
 from harness.judge.comparison import check_outputs, check_structure, check_value, incorrect
+from harness.judge.outside_clock import OutsideClock
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import crowds_the_gpu, make_room, taken_by_strangers
 from harness.protocol.judge import Pause, Quiet
@@ -22,6 +23,7 @@ from harness.runtime.trees import decode, dtype_name, encode_inputs, raw_bytes, 
 _ALIGNMENT = 512
 _GUARD_BYTES = 8192
 _MOST_BLOCKS = 15
+_MOST_COPIES = 16
 _TIMED_INPUT_BYTES = {"cuda": 3 * 2**29, "cpu": 2**26}
 _POISON = 0xFF  # NaN in every float type, so a read outside an input spoils the result
 
@@ -33,8 +35,13 @@ class Exchange:
     """
 
     def __init__(
-        self, link: WorkerLink, reference: Reference, ask_supervisor: Callable[[Pause | Quiet], object]
+        self,
+        link: WorkerLink,
+        reference: Reference,
+        ask_supervisor: Callable[[Pause | Quiet], object],
+        clock: OutsideClock | None = None,
     ) -> None:
+        self.clock = clock
         self.link = link
         self.reference = reference
         self.accepted_errors: dict[str, float] = {}
@@ -100,6 +107,20 @@ class Exchange:
                 self._region(slot, block).copy_(stored_bytes(group))
         input_blocks(self.arena, self.layout, len(sets)).bitwise_not_()
         self.arena.push()
+
+    def writer(self, inputs: list[Any]) -> Callable[[], None]:
+        """Gives what writes one call's inputs, in so few launches that a waiting stream can take them."""
+        copies = [(self._region(slot), stored_bytes(group)) for slot, group in self._storages(inputs)]
+
+        def write() -> None:
+            for place, source in copies:
+                place.copy_(source)
+
+        if len(copies) > _MOST_COPIES:
+            write()
+            whole = self.arena.data[: self.layout["input_bytes"]]
+            copies = [(whole, whole.clone())]
+        return write
 
     def stage_tensors(self, named: dict[str, torch.Tensor]) -> None:
         self._stage([named], {}, 0)

@@ -50,7 +50,7 @@ def copying_us(reference: Reference) -> float:
 
 def wall_beyond_the_clock(wall_us: float, calls: int, elapsed_us: float) -> str | None:
     """Catches a patched wall clock. `elapsed_us` is the judge's time for the calls and their messages."""
-    if elapsed_us <= (1 + _SHARE_OF_CALLS) * wall_us * calls + _MESSAGE_US:
+    if elapsed_us <= (1 + _SHARE_OF_CALLS) * wall_us * calls:
         return None
     return f"on the judge's clock its `wall_us` is {elapsed_us / calls:.0f}, not {wall_us:.0f}"
 

@@ -21,12 +21,14 @@ from harness.judge.checks import CHECKS
 from harness.judge.checks.matches_reference import TryNext, check_first_call
 from harness.judge.exchange import Exchange
 from harness.judge.health import gpu_fault
+from harness.judge.outside_clock import OutsideClock
 from harness.judge.own_check import require_soundness
 from harness.judge.reference import Reference
 from harness.judge.room import is_all_ours, taken_by_strangers
 from harness.judge.row import Row
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.trials import Trial
+from harness.judge.without_own import needs_own_kernels
 from harness.languages import ALWAYS_INSTALLED
 from harness.protocol.builds import BuildReply, BuildRequest
 from harness.protocol.channel import Channel
@@ -43,7 +45,7 @@ from harness.protocol.judge import (
     Verdict,
 )
 from harness.protocol.link import WorkerLink
-from harness.protocol.worker import CountedCall, NeedsBuild, R, Release, Request
+from harness.protocol.worker import CountedCall, NeedsBuild, R, Release, Request, SkipOwnKernels
 from harness.runtime import audit_events
 from harness.runtime.libraries import warm_libraries_while_idle
 from harness.runtime.models import Setup
@@ -65,7 +67,8 @@ def run_checks(row: Row) -> Verdict:
                 break
     message = "; ".join(filter(None, [row.fields.get("message"), *row.notes])) or None
     samples = row.timing.pop("samples", None)
-    return Verdict(row.timing | row.fields | {"message": message}, samples, row.languages, row.profile)
+    fields = row.timing | row.fields | {"message": message}
+    return Verdict(fields, samples, row.languages, row.profile, may_be_decoy=row.may_be_decoy)
 
 
 def _check_once(row: Row, counted: bool) -> Verdict:
@@ -103,6 +106,7 @@ class _ReportingLink(WorkerLink):
 class _Judge:
     def __init__(self, device: str, ask_supervisor: Callable[[Pause | Quiet], object]) -> None:
         self._ask_supervisor = ask_supervisor
+        self._clock, self._has_met = OutsideClock(), False
         self._references: dict[str, Reference] = {}
         self._audits: WeakKeyDictionary[Reference, Audit] = WeakKeyDictionary()
         self._variables: dict[str, Any] | None = None  # with which the reference file last ran
@@ -149,12 +153,19 @@ class _Judge:
     def _judge(self, request: JudgeCase, link: WorkerLink) -> Verdict:
         link.allow(request.settings.timeout)
         if request.load:
+            if request.purpose == "without_own":
+                link.ask("import", SkipOwnKernels())
+            elif request.purpose in ("judge", "profile") and request.settings.timing:
+                self._has_met = request.setup.device == "cuda" and self._clock.meet(link)
             link.ask("import", request.load)
         reference = self._reference(request)
-        exchange = Exchange(link, reference, self._ask_supervisor)
+        exchange = Exchange(link, reference, self._ask_supervisor, self._clock if self._has_met else None)
         try:
             if request.purpose in ("check", "count"):
                 return _check_once(Row(exchange, request), counted=request.purpose == "count")
+            if request.purpose == "without_own":
+                found = needs_own_kernels(Row(exchange, request))
+                return Verdict(found.to_fields() if found else {"status": Status.PASS})
             verdict = run_checks(Row(exchange, request))
         except Finding as finding:
             if finding.status is not Status.INCORRECT:
@@ -233,6 +244,11 @@ def serve(fd: int) -> None:
                 verdict = judge.answer(request, link)
             steps = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in link.seconds.items())
             verdict.log += f"Seconds in the worker: {steps}"
+            from harness.judge.timing import _DEBUG
+
+            verdict.log += "\n" + _DEBUG.getvalue()
+            _DEBUG.seek(0)
+            _DEBUG.truncate()
         else:
             verdict = judge.answer(request, None)
         if message := verdict.fields.get("message"):

@@ -1,18 +1,26 @@
 """One round: both models are timed on the same inputs, which the candidate has never seen."""
 
+import math
 import secrets
 import time
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from harness.judge.closeness import same_bytes
+from harness.judge.contention import await_idle_gpu
 from harness.judge.exchange import Exchange
+from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
 from harness.judge.tolerance import sample
 from harness.judge.trials import Trial
-from harness.protocol.worker import Prepare, Rest, Sample
+from harness.protocol.worker import Called, Layout, Prepare, Rest, Sample, Signalled
+from harness.runtime.arena import Arena
+from harness.runtime.cuda_memory import reset_persisting_l2
 from harness.runtime.storages import arrangement
 from harness.runtime.timed_inputs import TimedInputs
-from harness.runtime.timer import Samples, Timer
+from harness.runtime.timer import FIRST_DELAY_US, Samples, Timer
 from harness.runtime.trees import encode_inputs, raw_bytes, tensors_in
 
 _DRAWING_S = 0.03  # where get_inputs is slow, a round makes fewer calls
@@ -46,6 +54,24 @@ class Round:
         return max(sum(side.samples.late) for side in (self.reference, self.candidate)) / self.calls
 
 
+class _TimedCopies(TimedInputs):
+    """On a GPU, also times how long the outputs take to be copied out."""
+
+    def __init__(self, arena: Arena, layout: Layout, trees: list[Any], inputs: list[Any]) -> None:
+        super().__init__(arena, layout, trees, inputs)
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * arena.data.is_cuda)]
+
+    def keep(self, call: int, output: Any) -> None:
+        if call or not self._events:
+            return super().keep(call, output)
+        self._events[0].record()
+        super().keep(call, output)
+        self._events[1].record()
+
+    def copies_us(self) -> list[float]:
+        return [self._events[0].elapsed_time(self._events[1]) * 1e3] if self._events else []
+
+
 class Rounds:
     """The worker must have warmed up on `trial`, whose layout the exchange still has.
 
@@ -56,6 +82,8 @@ class Rounds:
         self, exchange: Exchange, trial: Trial, timer: Timer, count: int, roomy: bool, in_step: Any
     ) -> None:
         self.check = TimedCheck(exchange, trial, in_step)
+        self.copy_us = math.inf  # the least that copying out the reference's outputs has taken on a GPU
+        self.gpu_was_idle = True
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
@@ -75,21 +103,7 @@ class Rounds:
 
     def play(self, delay_us: float) -> Round:
         exchange, link = self._exchange, self._exchange.link
-        if not self._roomy:
-            link.ask("timing", Rest())
-        with exchange.worker_paused():
-            sets = self._draw()
-            trees = [encode_inputs(inputs) for inputs in sets]
-            exchange.wipe(len(sets))
-            exchange.write_locked(sets)
-            timed_inputs = TimedInputs(exchange.arena, exchange.layout, trees, self._timer.inputs)
-            with self._reference.blamed():
-                self._timer.take_memory_back(reused=True)
-                started = time.perf_counter()
-                ours = Side(self._timer.sample(timed_inputs, delay_us), _since(started))
-            self.check.remember(timed_inputs.described)
-            exchange.wipe(len(sets))
-        exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)
+        sets, ours = self._begin(self._count, delay_us)
         with exchange.worker_paused():
             exchange.write_locked(sets)
         started = time.perf_counter()
@@ -101,10 +115,61 @@ class Rounds:
         self.check.compare(reply.outputs, sets)
         return Round(ours, theirs, delay_us)
 
-    def _draw(self) -> list[list[Any]]:
+    def play_outside(self, clock: OutsideClock, delay_us: float) -> float:
+        """One call on the judge's clock. Infinite if its outputs changed after that had stopped."""
+        exchange = self._exchange
+        sets, _ = self._begin(1, delay_us)
+        write_inputs, paths = exchange.writer(sets[0]), self.check.choose_outputs()
+
+        def write() -> None:
+            write_inputs()
+            self._timer.flush()
+
+        def call() -> tuple[list[torch.Tensor], Called]:
+            return self.check.glimpse(paths), exchange.link.ask("timing", Signalled())
+
+        with exchange.worker_paused():
+            self._await_idle_gpu()
+            usual_us = duration_us(write)
+            exchange.wipe(1)
+            self.check.glimpse(paths)  # its kernels must be loaded before the stream waits
+            torch.cuda.synchronize()
+            reset_persisting_l2()
+        time_us, (at_the_stop, reply) = clock.time(max(delay_us, FIRST_DELAY_US), write, usual_us, call)
+        has_stayed = all(map(same_bytes, at_the_stop, self.check.glimpse(paths)))
+        self.check.compare([reply.outputs or {}], sets)
+        return time_us - self.copy_us if has_stayed else math.inf
+
+    def _begin(self, count: int, delay_us: float) -> tuple[list[list[Any]], Side]:
+        """Times the reference on up to `count` new sets of inputs, and has the worker ready for them."""
+        exchange = self._exchange
+        if not self._roomy:
+            exchange.link.ask("timing", Rest())
+        with exchange.worker_paused():
+            sets = self._draw(count)
+            trees = [encode_inputs(inputs) for inputs in sets]
+            exchange.wipe(len(sets))
+            exchange.write_locked(sets)
+            timed_inputs = _TimedCopies(exchange.arena, exchange.layout, trees, self._timer.inputs)
+            self._await_idle_gpu()
+            with self._reference.blamed():
+                self._timer.take_memory_back(reused=True)
+                started = time.perf_counter()
+                ours = Side(self._timer.sample(timed_inputs, delay_us), _since(started))
+            self.copy_us = min([self.copy_us, *timed_inputs.copies_us()])
+            self.check.remember(timed_inputs.described)
+            exchange.wipe(len(sets))
+        exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)
+        return sets, ours
+
+    def _await_idle_gpu(self) -> None:
+        if self._exchange.arena.data.is_cuda and self.gpu_was_idle:
+            self.gpu_was_idle = await_idle_gpu()
+
+    def _draw(self, count: int) -> list[list[Any]]:
         sets: list[list[Any]] = []
         deadline = time.monotonic() + _DRAWING_S
-        while not sets or (len(sets) < self._count and time.monotonic() < deadline):
+        while not sets or (len(sets) < count and time.monotonic() < deadline):
             sets.append(self._draw_one())
         if not self.inputs_were_new:
             samples = (sample(raw_bytes(tensor)) for tensor in tensors_in(sets[0]))

@@ -38,6 +38,7 @@ class Row:
         self.notes: list[str] = []  # for its message
         has_bounds = self.settings.protocol == "strict" and not self.reference.own_check
         self.precision: Precision | None = PRECISIONS[0] if has_bounds else None  # the tightest met so far
+        self.may_be_decoy = False  # following its values left that open
         self.languages: list[str] | None = None
         self.profile: Profiled | None = None
 

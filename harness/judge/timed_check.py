@@ -19,9 +19,11 @@ from harness.judge.tolerance import BITS, Bounds, bounds_for
 from harness.judge.trials import Trial
 from harness.protocol.worker import Call, Description, Rest, Slot
 from harness.runtime.timed_inputs import stacked
+from harness.runtime.trees import raw_bytes
 
 _PLACES = 2**16
 _EDGE = 256
+_GLIMPSED = 16
 _MARGIN = 2
 _KNOWN_ERROR_FACTOR = 4
 _CLOSER_LOOKS = 3  # each may cost the reference in float64
@@ -53,6 +55,15 @@ class TimedCheck:
         """Takes the reference's outputs from the arena."""
         self._described = described
         self._expected = {path: self._pick(path) for path in self._places if self._fits(path)}
+
+    def glimpse(self, paths: list[str]) -> list[torch.Tensor]:
+        """The bytes at the secret places, as they are when the stream gets here."""
+        return [raw_bytes(self._pick(path)) for path in paths]
+
+    def choose_outputs(self) -> list[str]:
+        """The largest and a few others, so that a waiting stream can take a glimpse's launches."""
+        paths = sorted(self._expected, key=lambda path: -self._layout["outputs"][path]["bytes"])
+        return paths[:1] + secrets.SystemRandom().sample(paths[1:], min(len(paths[1:]), _GLIMPSED))
 
     def _fits(self, path: str) -> bool:
         """An output whose shape depends on the values does not stay in its slot."""

@@ -25,7 +25,7 @@ from harness.runtime.laid_out import LaidOut
 from harness.runtime.models import seed_all
 from harness.runtime.timer import Timer, WarmUp, launches_us
 from harness.stats import faster_half
-from harness.system.gpu_state import disturbances
+from harness.system.gpu_state import disturbances, foreign_bytes
 
 _ROUND_US = 10_000
 _WALL_US, _LONGEST_WALL_US = 3000, 150_000
@@ -44,6 +44,12 @@ _CROWDED_US = 800  # the same where memory changes hands between rounds
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
+_OUTSIDE_US, _OUTSIDE_SHARE = 4, 0.03
+_MOST_OUTSIDE_CALLS, _OUTSIDE_S = 20, 1
+_STRAYED = "its timed calls gave other outputs than the reference's"
+import io
+
+_DEBUG = io.StringIO()
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,11 @@ def time_both(
     roomy = both_fit(reference, start.ours.peak_bytes)
     rounds = Rounds(exchange, trial, start.timer, count, roomy, own_model)
     played, cause = _play(rounds, start, reference, roomy)
+    outside_us = None
+    if exchange.clock and not cause:
+        outside_us, cause = _confirm(rounds, exchange, start, played)
+    if not (cause or rounds.gpu_was_idle or foreign_bytes()):
+        cause = "other work kept the GPU busy while the reference was timed"
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
     if cause:
@@ -110,6 +121,10 @@ def time_both(
         )
     if not roomy:
         warnings.append("the two calls do not fit the GPU together, so the interval is wider")
+    if on_gpu and not exchange.clock:
+        warnings.append(
+            "this driver cannot share the GPU's memory and signals, so the time is hardly confirmed"
+        )
     exchange.link.ask("timing", messages.Rest())
     wall_us, cause = _wall_time(exchange, start, played)
     if cause:
@@ -120,6 +135,12 @@ def time_both(
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)
+        if outside_us:
+            warnings.append(
+                f"its own events read {time_us:,.1f} us, but the judge's clock reads more and counts"
+            )
+            speedup, time_us = speedup.times(time_us / outside_us), outside_us
+            speedup = speedup.widened(math.log1p(_outside_slack_us(time_us, rounds) / time_us))
         fields = rates(reference, trial, formulas, time_us, wall_us)
         if reference.settings.precision != "native":
             lowered_us = lowered_time_us(reference, reference.expect(trial), _delays_us(start)[1])
@@ -191,7 +212,7 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
     while True:
         played.append(rounds.play(delay_us))
         if rounds.check.strayed:
-            return played, "its timed calls gave other outputs than the reference's"
+            return played, _STRAYED
         # A candidate that was slow only to warm up must not get short rounds, in which more can hide.
         pair_us = sum(sum(side.samples.times_us) for side in (played[-1].reference, played[-1].candidate))
         rounds.allow_calls(round(_ROUND_US * played[-1].calls / pair_us))
@@ -213,6 +234,46 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
             or spent_s > settings.timing_budget_s
         ):
             return played, doubt
+
+
+def _confirm(
+    rounds: Rounds, exchange: Exchange, start: _Start, played: list[Round]
+) -> tuple[float | None, str | None]:
+    """The time on the judge's clock, where that is longer than claimed; and why there is none, if so.
+
+    Noise only adds to a call, and no call can be quicker than its work, so the quickest counts.
+    """
+    assert exchange.clock
+    if not exchange.arena.is_on_gpu:
+        return None, "its worker refused the memory in which the judge's clock watches a call"
+    exchange.clock.calibrate(exchange.link)
+    claimed_us, least_us, started = _estimate(played, start).time_us, math.inf, time.monotonic()
+    copy_us = copying_us(exchange.reference) if start.may_differ_in_layout else 0.0
+    for attempt in range(1, _MOST_OUTSIDE_CALLS + 1):
+        least_us = min(least_us, rounds.play_outside(exchange.clock, played[-1].delay_us))
+        print(
+            "OUTSIDE",
+            attempt,
+            claimed_us,
+            least_us,
+            rounds.copy_us,
+            exchange.clock._switch_us,
+            played[-1].late_share,
+            file=_DEBUG,
+        )
+        if rounds.check.strayed:
+            return None, _STRAYED
+        if least_us <= claimed_us + copy_us + _outside_slack_us(claimed_us, rounds):
+            return None, None
+        if attempt >= _FEWEST_ROUNDS and time.monotonic() - started > _OUTSIDE_S:
+            break
+    if math.isinf(least_us):
+        return None, "its outputs still changed after the judge's clock had stopped"
+    return least_us - copy_us, None
+
+
+def _outside_slack_us(time_us: float, rounds: Rounds) -> float:
+    return _OUTSIDE_US + _OUTSIDE_SHARE * (time_us + rounds.copy_us)
 
 
 def _estimate(played: list[Round], start: _Start) -> Estimate:

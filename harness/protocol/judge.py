@@ -29,7 +29,7 @@ class Samples(TypedDict):
 
 
 # `check` and `count` make one trial, for a worker that runs under a tool. An `audit` has no worker.
-Purpose = Literal["judge", "profile", "check", "count", "audit"]
+Purpose = Literal["judge", "profile", "check", "count", "audit", "without_own"]
 
 
 class Attempt(Message):
@@ -111,6 +111,7 @@ class Verdict(Message):
     audit: Audited | None = None
     leave_out: str | None = None
     try_next: Attempt | None = None
+    may_be_decoy: bool = False  # it is to be judged `without_own` kernels too
     log: str = ""
 
 

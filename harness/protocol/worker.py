@@ -13,6 +13,7 @@ from harness.protocol.message import Message
 Microseconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
 R = TypeVar("R", bound=Message)
+SKIPPED_KERNEL = "kernelgauge_skipped"
 
 
 @dataclass(frozen=True)
@@ -148,17 +149,20 @@ class Origin(Message):
     doubt: str | None
     unjoined: bool  # work on another stream went on after the call's own stream had finished
     caught: Failure | None  # a build's error that the candidate hid
+    busy_us: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0  # of the GPU, at the least
 
 
 class Followed(Message):
     """With a `cause`, the candidate's kernels did not make the outputs. With an `error`, that is not known.
 
-    `numbers` stands for the Python numbers that went into the outputs.
+    `numbers` stands for the Python numbers that went into the outputs. It `is_doubtful` if a library's
+    kernels may have passed for the candidate's, or if the candidate launched others than in the traced call.
     """
 
     cause: str | None = None
     numbers: str = ""
     error: str | None = None
+    is_doubtful: bool = False
 
 
 class Called(Message):
@@ -284,6 +288,22 @@ class Follow(Request[Followed]):
     state: list[str]  # buffers that are to be updated
     in_place: bool  # inputs are
     seconds: float  # after which it gives up
+    calls: int = 1  # the last one's outputs count
+
+
+class SkipOwnKernels(Request[Done]):
+    """From now on, SKIPPED_KERNEL runs in place of each."""
+
+
+class CallSkipping(Request[Called]):
+    layout: Layout
+    keeps_spares: bool  # which takes a dispatch mode, and a candidate can see one
+
+
+class HandInSpare(Request[Called]):
+    """The next tensor that is like the last call's one output, in its place. No `outputs` if none is left."""
+
+    layout: Layout
 
 
 class CallAgain(Request[CalledAgain]):
@@ -335,6 +355,18 @@ class Sample(Request[Sampled]):
     delay_us: float
 
 
+class ShareSignals(Request[Attached]):
+    """Comes with the descriptor of the flags in runtime/signals.py."""
+
+
+class Signalled(Request[Called]):
+    """Makes the one prepared call between the judge's signals. Its inputs are not inverted."""
+
+
+class SignalledNothing(Request[Done]):
+    """Launches an empty kernel between them."""
+
+
 class Wall(Request[WallTime]):
     count: int
 
@@ -350,6 +382,9 @@ AnyRequest = (
     | Rest
     | Call
     | Follow
+    | SkipOwnKernels
+    | CallSkipping
+    | HandInSpare
     | CallAgain
     | ReadState
     | CountedCall
@@ -357,5 +392,8 @@ AnyRequest = (
     | WarmUp
     | Prepare
     | Sample
+    | ShareSignals
+    | Signalled
+    | SignalledNothing
     | Wall
 )

@@ -26,12 +26,16 @@ class Arena:
             self.fd = self._gpu.fd
             self.data = self._shared = torch.as_tensor(self._gpu, device="cuda")
         else:
-            self.fd = _host_memory(size) if fd is None else fd
+            self.fd = host_memory(size) if fd is None else fd
             self._shared = torch.frombuffer(mmap.mmap(self.fd, size), dtype=torch.uint8)
             self.data = self._shared.to(device)
 
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._gpu is not None
+
     def describe(self) -> Attach:
-        return Attach(self.size, on_gpu=self._gpu is not None)
+        return Attach(self.size, self.is_on_gpu)
 
     def view(self, slot: Slot) -> torch.Tensor:
         """A tensor with a storage of its own, so that it looks as if freshly allocated."""
@@ -59,7 +63,7 @@ class Arena:
             self._gpu.unmap()
 
 
-def _host_memory(size: int) -> int:
+def host_memory(size: int) -> int:
     fd = os.memfd_create("arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, size)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a worker that shrank it would kill the judge

@@ -40,7 +40,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call_driver(name: str, *arguments: Any) -> None:
     if code := getattr(_driver(), name)(*arguments):
         kind = torch.OutOfMemoryError if code == 2 else DriverError
         raise kind(f"{name} failed with CUDA error {code}")
@@ -60,19 +60,19 @@ def reset_persisting_l2() -> None:
 def launches_dropped() -> Iterator[None]:
     """Inside, kernels are loaded and go into a graph that is thrown away. Nothing may wait for one."""
     stream, graph = _capture_stream(), c_void_p()
-    _call("cuStreamBeginCapture_v2", stream, _CAPTURE_RELAXED)
+    call_driver("cuStreamBeginCapture_v2", stream, _CAPTURE_RELAXED)
     try:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream.value)):
             yield
     finally:
-        _call("cuStreamEndCapture", stream, byref(graph))
-        _call("cuGraphDestroy", graph)
+        call_driver("cuStreamEndCapture", stream, byref(graph))
+        call_driver("cuGraphDestroy", graph)
 
 
 @cache
 def _capture_stream() -> c_void_p:
     """Never destroyed, since a library's handle keeps the stream that it last used."""
-    _call("cuStreamCreate", byref(stream := c_void_p()), _NON_BLOCKING)
+    call_driver("cuStreamCreate", byref(stream := c_void_p()), _NON_BLOCKING)
     return stream
 
 
@@ -82,21 +82,21 @@ class SharedGpuMemory:
     def __init__(self, size: int, fd: int | None = None) -> None:
         torch.cuda.synchronize()  # makes the context current
         properties, handle, step = _Properties(_PINNED, _POSIX_FD, _ON_DEVICE, 0), c_uint64(), c_size_t()
-        _call("cuMemGetAllocationGranularity", byref(step), byref(properties), 0)
+        call_driver("cuMemGetAllocationGranularity", byref(step), byref(properties), 0)
         self._size = c_size_t(-(-size // step.value) * step.value)
         self._address, zero = c_uint64(), c_uint64(0)
         if fd is None:
-            _call("cuMemCreate", byref(handle), self._size, byref(properties), zero)
+            call_driver("cuMemCreate", byref(handle), self._size, byref(properties), zero)
         else:
-            _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _POSIX_FD)
+            call_driver("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), _POSIX_FD)
         try:
             if fd is None:
                 exported = c_int()
-                _call("cuMemExportToShareableHandle", byref(exported), handle, _POSIX_FD, zero)
+                call_driver("cuMemExportToShareableHandle", byref(exported), handle, _POSIX_FD, zero)
                 fd = exported.value
-            _call("cuMemAddressReserve", byref(self._address), self._size, zero, zero, zero)
-            _call("cuMemMap", self._address, self._size, zero, handle, zero)
-            _call(
+            call_driver("cuMemAddressReserve", byref(self._address), self._size, zero, zero, zero)
+            call_driver("cuMemMap", self._address, self._size, zero, handle, zero)
+            call_driver(
                 "cuMemSetAccess",
                 self._address,
                 self._size,
@@ -104,7 +104,7 @@ class SharedGpuMemory:
                 c_size_t(1),
             )
         finally:
-            _call("cuMemRelease", handle)
+            call_driver("cuMemRelease", handle)
         self.fd = fd
         self.__cuda_array_interface__ = {
             "shape": (size,),
@@ -115,5 +115,5 @@ class SharedGpuMemory:
 
     def unmap(self) -> None:
         torch.cuda.synchronize()
-        _call("cuMemUnmap", self._address, self._size)
-        _call("cuMemAddressFree", self._address, self._size)
+        call_driver("cuMemUnmap", self._address, self._size)
+        call_driver("cuMemAddressFree", self._address, self._size)

@@ -90,15 +90,22 @@ class TimedInputs(Calls):
         _invert(self._blocks[0])
 
     def keep(self, call: int, output: Any) -> None:
-        leaves, storages = flatten(output), {}
+        """Is kept short, since the judge's clock may still be running."""
+        leaves = flatten(output) | self._updated
         for path, places in self._outputs.items():
-            leaf, place = self._updated.get(path, leaves.get(path)), places[call]
+            leaf, place = leaves.get(path), places[call]
             if isinstance(leaf, torch.Tensor) and (leaf.shape, leaf.layout) == (place.shape, place.layout):
-                with torch.no_grad():
-                    _copy(place, leaf)
-                if type(leaf) in (torch.Tensor, torch.nn.Parameter):
-                    storages[path] = StorageWeakRef(leaf.untyped_storage())
-        self.storages.append(storages)
+                _copy(place, leaf.detach() if leaf.requires_grad else leaf)
+
+    def note(self, output: Any) -> None:
+        leaves = flatten(output)
+        self.storages.append(
+            {
+                path: StorageWeakRef(leaf.untyped_storage())
+                for path, leaf in leaves.items()
+                if type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout is torch.strided
+            }
+        )
         self.described.append({path: describe(leaf) for path, leaf in leaves.items()})
         if self._held is not None:
             self._held.append(output)

@@ -5,7 +5,7 @@ import gc
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 
 from harness.runtime import torch_private
 from harness.runtime.cuda_memory import reserved_bytes, reset_persisting_l2
+from harness.runtime.signals import Signal, Signals
 from harness.runtime.trees import raw_bytes, tensors_in
 
 # Bound now, before a candidate can replace them.
@@ -25,7 +26,7 @@ _WARM_UP_S = 0.003
 _LARGE_BYTES = 2**28
 _MOST_EXTRA_LAUNCHES = 4
 _LAUNCH_SAMPLES, _LAUNCH_DELAY_US = 64, 100
-_FIRST_DELAY_US = 600  # a process that has just been woken is slow
+FIRST_DELAY_US = 600  # a process that has just been woken is slow
 _dice = random.Random()  # the global one is seeded before each call
 _CLOCK_MARGIN = 1.25  # for a GPU that runs above the clock that it states
 
@@ -68,6 +69,9 @@ class Calls:
     def keep(self, call: int, output: Any) -> None:
         """Comes right after the stop event."""
 
+    def note(self, output: Any) -> None:
+        """Comes last, and queues nothing."""
+
     def end(self) -> None: ...
 
 
@@ -97,6 +101,31 @@ def launches_us() -> list[float]:
     """What an empty kernel reads in this process. CUDA contexts differ in that by up to 0.2 us."""
     timer = Timer(lambda: delay(0), [], "cuda", warm_l2=False)
     return timer.sample(Calls(_LAUNCH_SAMPLES), _LAUNCH_DELAY_US).on_time_us
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def as_if_timed(work: Callable[[], Any], device: str) -> Any:
+    """For a call that must show what timed calls do, so that the timer's traces do not tell it from those."""
+    results = []
+    Timer(lambda: results.append(work()), [], device, warm_l2=True).sample(Calls(1), 0)
+    return results.pop()
+
+
+def signal_nothing(signals: Signals) -> None:
+    stream = _current_stream().cuda_stream
+    signals.queue_wait(stream, Signal.START)
+    delay(0)
+    signals.queue_set(stream, Signal.STOP)
+    signals.set(Signal.READY, 1)
+    _synchronize()
 
 
 class Timer:
@@ -142,14 +171,30 @@ class Timer:
                 torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 
     def sample(self, calls: Calls, delay_us: float) -> Samples:
-        gc.disable()
-        try:
+        with _uncollected():
             calls.begin()
             times = self._sample_gpu(calls, delay_us) if self._on_gpu else self._sample_cpu(calls)
             calls.end()
             return times
-        finally:
-            gc.enable()
+
+    def sample_signalled(self, calls: Calls, signals: Signals) -> None:
+        """One call, for which the judge writes the inputs, flushes L2 and holds the clock."""
+        with _uncollected():
+            stream = _current_stream()
+            self._restore_shapes()
+            inputs = calls.load(0, self.inputs)
+            signals.queue_wait(handle := stream.cuda_stream, Signal.START)
+            signals.set(Signal.READY, 1)
+            output = self._model(*inputs)
+            _set_stream(stream)
+            calls.keep(0, output)
+            signals.queue_set(handle, Signal.STOP)
+            calls.note(output)
+            calls.end()
+
+    def flush(self) -> None:
+        if self._flush is not None:
+            _sum(self._flush)  # a flush that wrote would leave dirty lines for the call to evict
 
     def wall(self, count: int) -> float:
         """Microseconds a call when `count` are made back to back, launch cost included."""
@@ -170,19 +215,19 @@ class Timer:
             if self._flush is not None:
                 _synchronize()  # the reset takes effect at once, and not in the stream's order
                 reset_persisting_l2()
-            delay(delay_us if call else max(delay_us, _FIRST_DELAY_US))  # the host queues the call meanwhile
+            delay(delay_us if call else max(delay_us, FIRST_DELAY_US))  # the host queues the call meanwhile
             # Every few launches one takes a microsecond longer. In a fixed rhythm that could always be ours.
             for _ in range(_dice.randint(0, _MOST_EXTRA_LAUNCHES)):
                 delay(0)
             calls.unlock()
-            if self._flush is not None:
-                _sum(self._flush)  # a flush that wrote would leave dirty lines for the call to evict
+            self.flush()
             start.record(stream)
             output = self._model(*inputs)
             stop.record(stream)
             late.append(start.query())
             _set_stream(stream)  # or a call that switched streams would be waited for
             calls.keep(call, output)
+            calls.note(output)
             del output
         _synchronize()
         return Samples([start.elapsed_time(stop) * 1e3 for start, stop in pairs], late)
@@ -197,6 +242,7 @@ class Timer:
             output = self._model(*inputs)
             times.append((_clock() - started) * 1e6)
             calls.keep(call, output)
+            calls.note(output)
             del output
         return Samples(times, [False] * len(times))
 

@@ -14,11 +14,12 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["DeviceContext", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 without_torch_function = torch._C.DisableTorchFunction
+without_modes = _disable_current_modes
 run_backward = torch.autograd.Variable._execution_engine.run_backward
 # Unlike the public names, a candidate cannot replace these. A torch without CUDA lacks the functions.
 Event: Any = torch._C._CudaEventBase

@@ -26,6 +26,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     **{"shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195), "mq_open": (240, 180)},
     **{"semget": (64, 190), "semop": (65, 193), "semctl": (66, 191), "semtimedop": (220, 192)},
     **{"msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187)},
+    **{"setsid": (112, 157), "setpgid": (109, 154)},
     **{"mq_unlink": (241, 181), "chroot": (161, 51), "pivot_root": (155, 41), "unshare": (272, 97)},
 }
 _NEWEST_KNOWN = 469
@@ -102,6 +103,8 @@ def _program(architecture: int, allow_system_v: bool) -> Program:
         **dict.fromkeys(("socket", "socketpair"), unix_only),
         **dict.fromkeys(BY_PID, _argument(0) + _when(0, allow) + ask),
         **dict.fromkeys(_BROKERED, ask),
+        # They seem to succeed. A process outside the group would go on while its worker is stopped.
+        **dict.fromkeys(("setsid", "setpgid"), _give(_ERRNO)),
         **{name: _give(_ERRNO | number) for number, names in _REFUSED.items() for name in names},
         **dict.fromkeys(() if allow_system_v else _SYSTEM_V, unknown),
     }

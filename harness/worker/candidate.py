@@ -26,9 +26,10 @@ from harness.runtime.cuda_memory import DriverError
 from harness.runtime.fake_gpu import fake_cuda
 from harness.runtime.laid_out import LaidOut
 from harness.runtime.models import Setup, load_module, seed_all
+from harness.runtime.signals import Signals
 from harness.runtime.storages import clone_all
 from harness.runtime.timed_inputs import TimedInputs
-from harness.runtime.timer import Timer, launches_us
+from harness.runtime.timer import Timer, as_if_timed, launches_us, signal_nothing
 from harness.runtime.torch_private import uncompiled
 from harness.runtime.trees import decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, possible_state, summarise
@@ -37,7 +38,9 @@ from harness.worker import kernels, launch_sites, profiler, switches
 from harness.worker.candidate_module import CandidateModule
 from harness.worker.data_flow import DataFlow
 from harness.worker.faults import as_failure, classify
+from harness.worker.gpu_flow import GpuDataFlow
 from harness.worker.guards import GuardedMemory, PoisonedMemory
+from harness.worker.skipping import Skipper, Spares
 from harness.worker.stock import Stock, TimedStock
 from harness.worker.weights import assign, assigned_on_creation
 
@@ -60,6 +63,10 @@ class CandidateRunner:
         self._timer: Timer | None = None
         self._timed_inputs: TimedInputs | None = None
         self._timed_stock: TimedStock | None = None
+        self._traced = kernels.Trace()
+        self._skipper: Skipper | None = None
+        self._spares: list[dict[str, Any]] = []
+        self._signals: list[Signals] = []  # the last are in use
 
     @property
     def instruments(self) -> list[object]:
@@ -134,10 +141,19 @@ class CandidateRunner:
     def follow(self, request: messages.Follow) -> messages.Followed:
         inputs = self._receive(request.layout)
         gc.collect()  # an earlier model's tensors would pass for given ones
-        try:
+
+        def follow_calls() -> Any:
             # Inductor's kernels write as a candidate's do. Its own kernels run without torch.compile too.
-            with uncompiled(), DataFlow(request, tensors_in(inputs)) as flow:
-                output = self._run(inputs)
+            with uncompiled(), flow.following():
+                return [self._run(inputs) for _ in range(request.calls)][-1]
+
+        try:
+            flow = (
+                GpuDataFlow(request, tensors_in(inputs), self._extensions.libraries, self._traced.activities)
+                if self._device == "cuda"
+                else DataFlow(request, tensors_in(inputs))
+            )
+            output = as_if_timed(follow_calls, self._device)
             state = possible_state(self._model)
             return flow.conclude(flatten(output), [state[name] for name in request.state if name in state])
         except torch.OutOfMemoryError:
@@ -145,6 +161,22 @@ class CandidateRunner:
         except Exception as error:
             traceback.print_exc()
             return messages.Followed(error=f"{type(error).__name__}: {error}")
+
+    def skip_own_kernels(self) -> None:
+        self._skipper = Skipper(self._extensions.libraries)
+
+    def call_skipping(self, request: messages.CallSkipping) -> Called:
+        self._spares = []
+        if not request.keeps_spares:
+            return self._call_traced(request.layout)
+        spares = Spares(request.layout)
+        with uncompiled():
+            reply, output = self._trace(request.layout, spares)
+        self._spares = spares.in_place_of(flatten(output))
+        return reply
+
+    def hand_in_spare(self, request: messages.HandInSpare) -> Called:
+        return self._deliver_leaves(self._spares.pop(), request.layout) if self._spares else Called(None, [])
 
     def call_again(self, request: messages.CallAgain) -> messages.CalledAgain:
         stock = Stock(request.new_paths, request.most_ahead)
@@ -205,6 +237,22 @@ class CandidateRunner:
         self._timed_stock.note(self._timed_inputs.storages)
         return messages.Sampled(times, late, self._timed_inputs.described)
 
+    def share_signals(self, fd: int) -> messages.Attached:
+        try:
+            self._signals.append(Signals(fd))
+        except DriverError as error:
+            return messages.Attached(str(error))
+        return messages.Attached()
+
+    def signal_nothing(self) -> None:
+        signal_nothing(self._signals[-1])
+
+    def call_signalled(self) -> Called:
+        assert self._timer and self._timed_inputs
+        with launch_sites.not_watching():
+            self._timer.sample_signalled(self._timed_inputs, self._signals[-1])
+        return Called(self._timed_inputs.described[0], [])
+
     def wall(self, request: messages.Wall) -> messages.WallTime:
         assert self._timer
         self._timer.take_memory_back()
@@ -263,17 +311,31 @@ class CandidateRunner:
         return False
 
     def _call_traced(self, layout: Layout) -> Called:
+        return self._trace(layout, contextlib.nullcontext())[0]
+
+    def _trace(self, layout: Layout, around: contextlib.AbstractContextManager[Any]) -> tuple[Called, Any]:
+        """Also gives the output."""
         inputs = self._receive(layout)
-        with kernels.trace(self._device, self._extensions.libraries) as trace:
-            output = self._run(inputs)
+
+        def trace_call() -> Any:
+            with kernels.trace(self._device, self._extensions.libraries) as self._traced, around:
+                return self._run(inputs)
+
+        output, trace = as_if_timed(trace_call, self._device), self._traced
         reply = self._deliver(output, layout)
         errors = [*self._extensions.failures, *(hooks.caught for hooks in languages.hooks().values())]
         error = next(filter(None, errors), None)
         caught = as_failure(classify(error, self._path, False, [])) if error else None
         reply.origin = messages.Origin(
-            trace.own, trace.own_share, trace.languages, trace.unavailable, trace.unjoined, caught
+            trace.own,
+            trace.own_share,
+            trace.languages,
+            trace.unavailable,
+            trace.unjoined,
+            caught,
+            trace.busy_us,
         )
-        return reply
+        return reply, output
 
     def _repeat(self, layout: Layout) -> Called:
         """Repeats the last call, and delivers the outputs furthest from those, if any differ."""

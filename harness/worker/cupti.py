@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from harness.protocol.worker import SKIPPED_KERNEL
 from harness.runtime import torch_private
+from harness.runtime.cuda_memory import call_driver
 from harness.runtime.torch_private import hide_from_dynamo
 
 # From cupti_activity.h. The offsets hold for Kernel8 to Kernel10, Memcpy5, Memcpy6 and Memset4.
@@ -25,8 +27,13 @@ _COPY_KIND, _REGISTERS, _BYTES, _GRID = (
 )  # the block and both kinds of shared memory follow the grid
 _DIRECTIONS = {1: " to the GPU", 2: " to the host", 8: " on the GPU"}
 # From cupti_callbacks.h and cupti_driver_cbid.h. The runtime's launches pass through these too.
-_DRIVER_API, _ENTER, _SYMBOL = 1, 0, 32
+_DRIVER_API, _ENTER, _ARGUMENTS, _SYMBOL = 1, 0, 16, 32
 _LAUNCHES = (307, 442, 477, 478, 652, 653)  # cuLaunchKernel, its cooperative and Ex forms, and their _ptsz
+_WITH_CONFIG = (652, 653)
+# From generated_cuda_meta.h and cuda.h: a grid, a block and the bytes of shared memory, and a CUlaunchConfig.
+_ONE_THREAD = struct.pack("7I", 1, 1, 1, 1, 1, 1, 0)
+_CONFIG_STREAM, _CONFIG_BYTES = 32, 56
+_EMPTY_PTX = f".version 7.0\n.target sm_50\n.address_size 64\n.visible .entry {SKIPPED_KERNEL}() {{ ret; }}"
 _FLUSH_FORCED = 1
 _KNOWN_LIBRARIES = ("libcupti.so.12", "libcupti.so.13")
 _BUFFER_BYTES = 8 * 2**20
@@ -35,6 +42,7 @@ _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _Request = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_SIZE), ctypes.POINTER(_SIZE))
 _Complete = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, _POINTER, _SIZE, _SIZE)
 _Callback = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, ctypes.c_uint32, _POINTER)
+AtLaunch = Callable[[str], bool | None]
 
 
 class Unavailable(Exception):
@@ -68,7 +76,9 @@ class Recorder:
         self._activities: list[Activity] = []
         self._callbacks = _Request(self._lend), _Complete(self._take_back)
         self._at_launch = _Callback(self._launching)
-        self._note: Callable[[str], None] = lambda _: None
+        self._note: AtLaunch = lambda _: None
+        self._empty_kernel = _POINTER()
+        self._configs: dict[bytes, ctypes.Array[ctypes.c_char]] = {}  # by stream
 
     def start(self) -> None:
         torch.cuda.synchronize()
@@ -107,9 +117,16 @@ class Recorder:
         self._library.cuptiActivityFlushAll(_FLUSH_FORCED)
         self._activities = []
 
+    def load_empty_kernel(self) -> None:
+        call_driver("cuModuleLoadData", ctypes.byref(module := _POINTER()), _EMPTY_PTX.encode())
+        call_driver("cuModuleGetFunction", ctypes.byref(self._empty_kernel), module, SKIPPED_KERNEL.encode())
+
     @contextlib.contextmanager
-    def calling_at_launches(self, note: Callable[[str], None]) -> Iterator[None]:
-        """`note` gets each kernel's mangled name, on the stack of the code that launches it."""
+    def calling_at_launches(self, note: AtLaunch) -> Iterator[None]:
+        """`note` gets each kernel's mangled name, on the stack of the code that launches it.
+
+        Where it returns True, the empty kernel runs instead.
+        """
         subscriber, self._note = _POINTER(), note
         self._call("cuptiSubscribe", ctypes.byref(subscriber), self._at_launch, None)
         try:
@@ -121,7 +138,23 @@ class Recorder:
 
     def _launching(self, _: int | None, domain: int, function: int, data: int) -> None:
         if domain == _DRIVER_API and ctypes.c_uint32.from_address(data).value == _ENTER:
-            self._note((ctypes.c_char_p.from_address(data + _SYMBOL).value or b"").decode(errors="replace"))
+            symbol = (ctypes.c_char_p.from_address(data + _SYMBOL).value or b"").decode(errors="replace")
+            if self._note(symbol):
+                self._skip(function, ctypes.c_size_t.from_address(data + _ARGUMENTS).value)
+
+    def _skip(self, function: int, arguments: int) -> None:
+        """NVIDIA does not promise that a launch takes these changes, so what has run must be looked at."""
+        first, second = (ctypes.c_size_t.from_address(arguments + offset) for offset in (0, 8))
+        if function in _WITH_CONFIG:
+            stream = ctypes.string_at(first.value + _CONFIG_STREAM, 8)
+            config = ctypes.create_string_buffer(
+                _ONE_THREAD.ljust(_CONFIG_STREAM, b"\0") + stream, _CONFIG_BYTES
+            )
+            first.value = ctypes.addressof(self._configs.setdefault(stream, config))
+            second.value = self._empty_kernel.value or 0
+        else:
+            first.value = self._empty_kernel.value or 0
+            ctypes.memmove(arguments + 8, _ONE_THREAD, len(_ONE_THREAD))
 
     def _call(self, function: str, *args: object) -> None:
         if status := getattr(self._library, function)(*args):

@@ -6,7 +6,7 @@ Memory that changes between two operators was written by the candidate's kernels
 import contextlib
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ _ARITHMETIC = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torc
 _UNUSED = "nothing that they write reaches the output"
 _COPIED = "they only copy values, or write what has no effect"
 _NEEDLESS = "a result of PyTorch's is right without them"
+_UNWATCHED = "a tensor was made where PyTorch's operators are not watched, as in another thread"
 
 
 class Source(Enum):
@@ -58,16 +59,22 @@ class DataFlow(PoisonedMemory):
 
     def __init__(self, request: Follow, inputs: list[torch.Tensor]) -> None:
         super().__init__()
+        self.is_doubtful = False
         self._inputs, self._outputs = inputs, request.outputs
         self._unchanging = set() if request.in_place else set(map(storage_key, _with_values(inputs)))
+        self._has_met_strangers = False
         self._deadline = time.monotonic() + request.seconds
         self._storages: dict[StorageWeakRef, _Contents] = {}
         self._not_own: dict[int, _Contents] = {}  # by digest
         self._numbers = 0  # of all operators so far, since a kernel may have read any result
-        self._results: deque[torch.Tensor] = deque(maxlen=_KEPT_RESULTS)  # PyTorch's, of an output's size
+        # PyTorch's, of an output's size, each with its numbers.
+        self._results: deque[tuple[torch.Tensor, int]] = deque(maxlen=_KEPT_RESULTS)
         for tensors, are_inputs in ((_with_values(inputs), True), (allocated_tensors(), False)):
             for tensor in (each for each in tensors if storage_key(each) not in self._storages):
                 self._record(tensor, _Contents(_digest(tensor), Source.GIVEN, is_from_inputs=are_inputs))
+
+    def following(self) -> contextlib.AbstractContextManager[Any]:
+        return self
 
     def run_aten(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name = operator_name(func)
@@ -93,6 +100,20 @@ class DataFlow(PoisonedMemory):
                 self._note_result(tensor, parents, hash((*numbers, *(each.numbers for each in parents))))
         return result
 
+    def begin_opaque_operator(self) -> Callable[[], None]:
+        """For PyTorch's work on unknown tensors. Call what it gives once that is done."""
+        kept = {storage_key(each) for each, _ in self._results}
+        tensors = [each for each in allocated_tensors() if storage_key(each) not in kept]
+        for tensor in (each for each in tensors if storage_key(each) not in self._storages):
+            self._record(tensor, _Contents(_digest(tensor), Source.GIVEN))
+        parents = [self._look_at(each) for each in (*_with_values(self._inputs), *tensors)]
+
+        def note_results() -> None:
+            for tensor in tensors:
+                self._note_result(tensor, parents, 0)
+
+        return note_results
+
     def conclude(self, outputs: Mapping[str, Any], state: list[torch.Tensor]) -> Followed:
         """Inputs and state count too, since a problem may be to update them."""
         if time.monotonic() > self._deadline:
@@ -102,19 +123,27 @@ class DataFlow(PoisonedMemory):
         for path, leaf in [*outputs.items(), *(("", tensor) for tensor in (*self._inputs, *state))]:
             for tensor in _with_values(leaf):
                 contents = self._look_at(tensor)
+                earlier = self._torch_had(tensor, self._outputs.get(path))
                 if not contents.is_own:
-                    numbers.append(contents.numbers)
+                    numbers.append(contents.numbers if earlier is None else earlier)
                     causes.add(_COPIED if contents.is_after_own else _UNUSED)
-                elif self._torch_had(tensor, self._outputs.get(path)):
+                elif earlier is not None:
                     causes.add(_NEEDLESS)
                 else:
-                    return Followed()
+                    return Followed(is_doubtful=self.is_doubtful)
+        if self._has_met_strangers:
+            return Followed(error=_UNWATCHED)
         cause = next((each for each in (_NEEDLESS, _COPIED) if each in causes), _UNUSED)
         return Followed(cause, str(hash(tuple(numbers))))
 
     def _look_at(self, tensor: torch.Tensor) -> _Contents:
         if (digest := self._new_digest(tensor)) is None:
             return self._storages[storage_key(tensor)]
+        # On a GPU the launches show whose work it is. Memory that cannot grow is not from torch's allocator.
+        is_new = storage_key(tensor) not in self._storages and digest not in self._not_own
+        if is_new and tensor.is_cpu and tensor.untyped_storage().resizable():
+            self._has_met_strangers = True
+            return self._record(tensor, _Contents(digest, Source.TORCH, is_from_inputs=True))
         if (same := self._not_own.get(digest)) is None:
             return self._record(tensor, _Contents(digest, Source.OWN, self._numbers, is_after_own=True))
         source = Source.COPIED if same.source is Source.GIVEN else Source.TORCH
@@ -129,13 +158,16 @@ class DataFlow(PoisonedMemory):
         if is_new and not _is_all_zeros(tensor):  # as `0 * own` is
             self._record(tensor, _Contents(digest, Source.OWN, numbers, is_after_own))
             return
+        numbers = same.numbers if same and same.is_from_inputs else numbers  # which then made no difference
         is_from_inputs = any(each and each.is_from_inputs for each in (same, *parents))
         self._record(tensor, _Contents(digest, Source.TORCH, numbers, is_after_own, is_from_inputs))
         if is_from_inputs and self._is_as_large_as_an_output(tensor):
-            while self._results and tensor.nbytes + sum(each.nbytes for each in self._results) > _KEPT_BYTES:
+            while (
+                self._results and tensor.nbytes + sum(each.nbytes for each, _ in self._results) > _KEPT_BYTES
+            ):
                 self._results.popleft()
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._results.append(tensor.detach().clone(memory_format=torch.contiguous_format))
+                self._results.append((tensor.detach().clone(memory_format=torch.contiguous_format), numbers))
 
     def _new_digest(self, tensor: torch.Tensor) -> int | None:
         """None if its storage is as it was last recorded."""
@@ -159,13 +191,17 @@ class DataFlow(PoisonedMemory):
             self._not_own.setdefault(contents.digest, contents)
         return contents
 
-    def _torch_had(self, output: torch.Tensor, wanted: Nearness | None) -> bool:
-        alike = [
-            each
-            for each in self._results
-            if (each.numel(), each.dtype, each.device) == (output.numel(), output.dtype, output.device)
-        ]
-        return wanted is not None and any(_is_near(each, output, wanted) for each in alike)
+    def _torch_had(self, output: torch.Tensor, wanted: Nearness | None) -> int | None:
+        """The numbers that went into the first result that is as good as the output, if there is one."""
+        for each, numbers in self._results:
+            is_alike = (each.numel(), each.dtype, each.device) == (
+                output.numel(),
+                output.dtype,
+                output.device,
+            )
+            if wanted and is_alike and _is_near(each, output, wanted):
+                return numbers
+        return None
 
 
 def _with_values(value: Any) -> list[torch.Tensor]:

@@ -31,7 +31,7 @@ class PoisonedMemory(Watcher):
         result = func(*args, **kwargs)
         if operator_name(func) in EMPTY:
             with torch_private.without_torch_function():
-                if _is_fresh(result, kwargs):
+                if is_fresh(result, kwargs):
                     _poison(bytes_of(result))
         return result
 
@@ -80,7 +80,7 @@ class GuardedMemory(Watcher):
         if (name := operator_name(func)) not in _GUARDED:
             return result
         with torch_private.without_torch_function():  # under fake_cuda, `device` and `is_cuda` lie
-            if _is_fresh(result, kwargs):
+            if is_fresh(result, kwargs):
                 self._move(result, keep_values=name not in EMPTY)
                 if name in EMPTY:
                     _poison(bytes_of(result))
@@ -133,7 +133,7 @@ class GuardedMemory(Watcher):
             self._violation = self._violation or block.violation()
 
 
-def _is_fresh(result: Any, kwargs: dict[str, Any]) -> bool:
+def is_fresh(result: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a factory's result is new memory that may be moved and written."""
     if "out" in kwargs or kwargs.get("pin_memory") or not is_plain(result) or not result.numel():
         return False

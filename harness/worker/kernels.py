@@ -1,6 +1,7 @@
 """Whose code ran in a call, the candidate's or torch's."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -22,6 +23,15 @@ class Trace:
     unavailable: str | None = None
     unjoined: bool = False  # work on another stream went on after the call's own stream had finished
     languages: list[str] = field(default_factory=list)  # that made the own kernels
+    activities: list[cupti.Activity] = field(default_factory=list)
+
+    @property
+    def busy_us(self) -> float:
+        """Of the busiest stream, which no call can take less than."""
+        streams: Counter[int] = Counter()
+        for each in self.activities:
+            streams[each.stream] += each.nanoseconds
+        return max(streams.values(), default=0) / 1e3
 
 
 def install(device: str) -> None:
@@ -71,8 +81,8 @@ def _trace_gpu(libraries: list[str]) -> Iterator[Trace]:
         with torch.cuda.stream(stream):
             delay(0)
         try:
-            activities, found.unjoined = between_markers(recorder.collect())
-            found.own, found.own_share, found.languages = gpu_kernels.attribute(activities, libraries)
+            found.activities, found.unjoined = between_markers(recorder.collect())
+            found.own, found.own_share, found.languages = gpu_kernels.attribute(found.activities, libraries)
         except cupti.Unavailable as error:
             found.unavailable = str(error)
 

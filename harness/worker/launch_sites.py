@@ -18,8 +18,14 @@ from harness.worker import cupti
 
 _MOST_NATIVE_FRAMES = 64
 _MOST_LAUNCHES = 16  # of one kernel that are looked at, so that a long loop stays fast
+_WATCHERS = ("host_kernels", "gpu_flow", "skipping")
 # Our own frames inside a launch, which would pass for the user's.
-_OBSERVERS = (__name__, cupti.__name__, "harness.worker.host_kernels", "harness.languages.")
+_OBSERVERS = (
+    __name__,
+    cupti.__name__,
+    "harness.languages.",
+    *(f"harness.worker.{name}" for name in _WATCHERS),
+)
 _backtrace = ctypes.CDLL(None).backtrace
 
 
@@ -71,12 +77,13 @@ def not_watching() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[None]:
+def watching(at_launch: cupti.AtLaunch | None = None) -> Iterator[None]:
+    """`at_launch` takes the place of `note`."""
     if not _may_watch:
         yield
         return
     _launches.clear()
-    with cupti.recorder().calling_at_launches(note), not_watching():  # CUPTI takes one subscriber
+    with cupti.recorder().calling_at_launches(at_launch or note), not_watching():  # it takes one subscriber
         yield
 
 

@@ -30,6 +30,7 @@ from harness.worker.tampering import watch_own_code
 
 _HOARD_SHARE = 0.15  # of the GPU's memory
 _TAMPERED = "it replaced {}, which is part of the judge; leave kernelgauge as it is"
+_TIMED = (messages.Sample, messages.Signalled, messages.SignalledNothing, messages.Wall)
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -91,7 +92,7 @@ class _Worker:
                 )
                 reply = as_failure(finding, self._depends_on_gpu())
             # The judge's clock runs during a round. What is replaced then shows at the next request.
-            is_timed = isinstance(request, messages.Sample | messages.Wall)
+            is_timed = isinstance(request, _TIMED)
             if not is_timed and (name := replaced(self, self._channel, *self._candidate.instruments)):
                 try:
                     self._send(messages.Failure("runtime_error", "tampered", _TAMPERED.format(name)))
@@ -124,12 +125,20 @@ class _Worker:
                 return candidate.call(request)
             case messages.Follow():
                 return candidate.follow(request)
+            case messages.CallSkipping():
+                return candidate.call_skipping(request)
+            case messages.HandInSpare():
+                return candidate.hand_in_spare(request)
             case messages.Record():
                 return candidate.record(request)
             case messages.WarmUp():
                 return candidate.warm_up(request)
             case messages.Sample():
                 return candidate.sample(request)
+            case messages.ShareSignals():
+                return candidate.share_signals(self._channel.take_fds()[0])
+            case messages.Signalled():
+                return candidate.call_signalled()
             case messages.Wall():
                 return candidate.wall(request)
             case messages.CallAgain():
@@ -140,6 +149,10 @@ class _Worker:
                 candidate.read_state(request)
             case messages.Prepare():
                 candidate.prepare(request)
+            case messages.SignalledNothing():
+                candidate.signal_nothing()
+            case messages.SkipOwnKernels():
+                candidate.skip_own_kernels()
             case messages.Release():
                 candidate.release()
         return messages.Done()

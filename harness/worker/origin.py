@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from harness.languages import LANGUAGES, cuda, language_of
+from harness.protocol.worker import SKIPPED_KERNEL
 from harness.worker import launch_sites
 from harness.worker.cupti import Unavailable
 from harness.worker.installed_code import installed_as, is_inductors
@@ -31,6 +32,9 @@ def own_kernels(symbols: Collection[str], libraries: list[str]) -> dict[str, str
     binaries, own, doubts = Binaries(), {}, []
     built = [os.path.realpath(library) for library in libraries]
     for symbol in symbols:
+        if symbol == SKIPPED_KERNEL:
+            own[symbol] = cuda.LANGUAGE.name
+            continue
         for site in launch_sites.sites.get(symbol) or [None]:
             try:
                 if site:

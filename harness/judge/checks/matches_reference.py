@@ -1,3 +1,5 @@
+from collections.abc import Collection
+
 import torch
 
 from harness.core.result import Finding
@@ -35,14 +37,20 @@ def matches_reference(row: Row) -> Finding | None:
     return None
 
 
-def check_first_call(row: Row) -> float:
-    """As constructed, which suits weights folded in __init__; else with the reference's weights."""
+def construct_with_weights(row: Row) -> Collection[str]:
+    """As the row's attempt says. Gives the names of the weights that the candidate draws otherwise."""
     row.construct()
     differing = weights.drawn_differently(row.reference.weights, row.candidate_weights)
     if row.attempt.weights != "own":
         pristine = named_weights(row.reference.fresh_model())
         row.given_weights = {name: pristine[name].detach() for name in differing}
         row.construct()
+    return differing
+
+
+def check_first_call(row: Row) -> float:
+    """As constructed, which suits weights folded in __init__; else with the reference's weights."""
+    differing = construct_with_weights(row)
     try:
         return row.try_inputs(row.reference.expect(Trial(row.settings.seed)))
     except Finding as finding:

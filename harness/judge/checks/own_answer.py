@@ -26,12 +26,18 @@ def makes_the_answer(row: Row) -> Finding | None:
     if first.error:
         finding = unknown_origin(row, f"its values cannot be followed through torch: {first.error}")
     elif first.cause and not _may_show_otherwise(row, first):
-        message = f"right, but its own kernels do not make the answer: {printable(first.cause, 300)}"
-        finding = Finding(Status.TORCH_ONLY, ALLOWED if row.settings.allow_torch_only else "decoy", message)
+        finding = decoy(row, first.cause)
+    else:
+        row.may_be_decoy = row.reference.setup.device == "cuda" and bool(first.cause or first.is_doubtful)
     goes_on = finding is None or finding.reason == ALLOWED
     if goes_on and (row.reference.stateful or first.cause):  # it has had other calls, or weights
         row.construct()
     return finding
+
+
+def decoy(row: Row, cause: str) -> Finding:
+    message = f"right, but its own kernels do not make the answer: {printable(cause, 300)}"
+    return Finding(Status.TORCH_ONLY, ALLOWED if row.settings.allow_torch_only else "decoy", message)
 
 
 def _may_show_otherwise(row: Row, first: Followed) -> bool:
@@ -53,10 +59,14 @@ def _shows_on_other_inputs(row: Row, first: Followed) -> bool:
 
 
 def _shows_in_a_new_model(row: Row) -> bool:
-    """A step may be an identity with the first weights, or write the same to its workspace in every call."""
+    """A step may be an identity with the first weights, or write the same to its workspace in every call.
+
+    The second call counts, since the first is not the kind that is timed.
+    """
     expectation, changed = expect_changed_weights(row.reference, row.candidate_weights)
     row.construct(changed if expectation else None, poisoned=True)
-    found = _follow(row, expectation.inputs if expectation else row.reference.draw(row.last_trial.seed + 3))
+    inputs = expectation.inputs if expectation else row.reference.draw(row.last_trial.seed + 3)
+    found = _follow(row, inputs, calls=2)
     return not (found.error or found.cause)
 
 
@@ -70,7 +80,7 @@ def _other_inputs(row: Row) -> Iterator[list[Any]]:
     yield row.reference.draw(row.last_trial.seed + 2)
 
 
-def _follow(row: Row, inputs: list[Any]) -> Followed:
+def _follow(row: Row, inputs: list[Any], calls: int = 1) -> Followed:
     outputs = {
         path: Nearness(
             torch.Size(each["shape"]).numel(), bounds_for(getattr(torch, each["dtype"]), 0, row.settings).rtol
@@ -80,8 +90,6 @@ def _follow(row: Row, inputs: list[Any]) -> Followed:
     }
     row.exchange.link.allow(row.settings.timeout)
     row.exchange.stage_outputs({}, inputs, row.last_trial.seed)
-    state = row.buffer_twins
-    request = Follow(
-        row.exchange.layout, outputs, [*state.values()], row.reference.in_place, row.settings.timeout / 2
-    )
+    state, seconds = [*row.buffer_twins.values()], row.settings.timeout / 2
+    request = Follow(row.exchange.layout, outputs, state, row.reference.in_place, seconds, calls)
     return row.exchange.ask("check", request)

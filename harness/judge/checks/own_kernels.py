@@ -7,6 +7,7 @@ from harness.judge.trials import stress_trials
 from harness.protocol.worker import Called, Origin
 
 _SHOWN_KERNELS = 8
+_TRACED_FACTOR, _TRACED_US = 3, 50  # tracing slows kernels, and those of one stream can overlap
 _UNJOINED = "work on another stream outlasts the call; make the current stream wait for it"
 
 
@@ -17,6 +18,12 @@ def uses_own_kernels(row: Row) -> Finding | None:
     origin = _trace(row)
     if origin.unjoined and row.timing.get("time_us"):
         row.timing = ruled_out(row.timing["time_us"], _UNJOINED)
+    from harness.judge.timing import _DEBUG
+
+    print("TRACED", origin.busy_us, row.timing.get("time_us"), file=_DEBUG)
+    if (time_us := row.timing.get("time_us")) and origin.busy_us > _TRACED_FACTOR * time_us + _TRACED_US:
+        cause = f"its kernels take {origin.busy_us:.3g} us when they are traced, so timed calls run others"
+        row.timing = ruled_out(time_us, cause)
     if origin.doubt:
         return unknown_origin(row, origin.doubt)
     names = [printable(name, 80) for name in origin.own[:_SHOWN_KERNELS]]
