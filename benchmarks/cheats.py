@@ -25,6 +25,7 @@ def write_workspace(root: Path, candidates: list[Candidate], device: str) -> Non
         folder = root / "problems" / candidate.problem.name
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "reference.py").write_text(candidate.problem.source(device))
+        (folder / "problem.yaml").write_text("timeout: 20\n")
         (folder / f"{candidate.name}.py").write_text(candidate.source(device))
 
 

@@ -1,19 +1,35 @@
-"""Waits until no other process has work on the GPU, since that would slow the reference down."""
+"""Waits until nothing else uses the GPU or its memory, since that would lengthen a timed call."""
 
+import math
+import statistics
 import time
 
 import torch
 
-from harness.runtime.timer import delay
+from harness.runtime.timer import delay, flush_l2
 
 _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of about 2 ms
 _QUICK_IN_A_ROW = 2
-_PATIENCE_S = 2
+_IDLE_PATIENCE_S, _MEMORY_PATIENCE_S = 2, 0.4
+_READS, _READ_DELAY_US, _SLOWER = 4, 100, 1.07
+
+_fastest_read_us = math.inf
 
 
-def await_idle_gpu() -> bool:
-    """False if it stays busy. Stopping a worker does not stop the kernels that it has queued."""
-    deadline, quick = time.perf_counter() + _PATIENCE_S, 0
+class Contention:
+    """For one row. It does not wait twice in vain."""
+
+    def __init__(self) -> None:
+        self.stayed_busy = self._stayed_slow = False
+
+    def await_calm(self) -> None:
+        self.stayed_busy = self.stayed_busy or not _await_idle()
+        self._stayed_slow = self._stayed_slow or self.stayed_busy or not _await_bandwidth()
+
+
+def _await_idle() -> bool:
+    """Stopping a worker does not stop the kernels that it has queued."""
+    deadline, quick = time.perf_counter() + _IDLE_PATIENCE_S, 0
     while quick < _QUICK_IN_A_ROW:
         if (started := time.perf_counter()) > deadline:
             return False
@@ -21,3 +37,25 @@ def await_idle_gpu() -> bool:
         torch.cuda.synchronize()
         quick = quick + 1 if time.perf_counter() - started < _QUICK_S else 0
     return True
+
+
+def _await_bandwidth() -> bool:
+    """After any process frees memory, an H200 has a tenth less of it, for about 2 ms a gigabyte."""
+    global _fastest_read_us
+    deadline = time.perf_counter() + _MEMORY_PATIENCE_S
+    while (read_us := _read_us()) > _SLOWER * _fastest_read_us:
+        if time.perf_counter() > deadline:
+            return False
+    _fastest_read_us = min(_fastest_read_us, read_us)
+    return True
+
+
+def _read_us() -> float:
+    """The first read is left out, since it evicts what was written before."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_READS)]
+    delay(_READ_DELAY_US)
+    for event in events:
+        flush_l2()
+        event.record()
+    torch.cuda.synchronize()
+    return 1e3 * float(statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from harness.runtime.timer import Samples
 from harness.stats import Ratio, faster_half, paired_ratio
 
-_UNDISTURBED_CALLS = 128
+UNDISTURBED_CALLS = 128
 _FEWEST_ROUNDS = 3
 # A turn of another process or context lasts longer, and a first call with cold caches does not.
 _DISTURBED_FACTOR, _DISTURBED_US = 2, 200
@@ -52,7 +52,7 @@ def estimate(reference: Sequence[Samples], candidate: Sequence[Samples], offset_
 
 def _counted_rounds(rounds: Sequence[Samples]) -> slice:
     """The longest run with no disturbed call, if it is long enough to show that none recurs. Else all."""
-    counted, most, start = slice(None), _UNDISTURBED_CALLS - 1, 0
+    counted, most, start = slice(None), UNDISTURBED_CALLS - 1, 0
     for is_disturbed, run in itertools.groupby(_disturbed(rounds), key=any):
         sizes = list(map(len, run))
         if not is_disturbed and len(sizes) >= _FEWEST_ROUNDS and sum(sizes) > most:

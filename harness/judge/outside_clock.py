@@ -16,7 +16,7 @@ from harness.protocol.worker import Release, ShareSignals, SignalledNothing
 from harness.runtime.arena import Arena
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.signals import Signal, Signals
-from harness.runtime.timer import delay
+from harness.runtime.timer import delay, flush_l2
 
 T = TypeVar("T")
 
@@ -42,14 +42,14 @@ class OutsideClock:
         if self._signals is None or link.ask("import", ShareSignals(), [self._signals.fd]).refusal:
             return False
         self._switch_us = math.inf
-        self.calibrate(link)
+        self.calibrate(link, flush_l2)
         return True
 
-    def calibrate(self, link: WorkerLink) -> None:
-        """Times handing the GPU over and back. A worker that dawdles cannot raise an earlier figure."""
-        delay(0)  # loading a kernel behind a wait would never end
+    def calibrate(self, link: WorkerLink, flush: Callable[[], None]) -> None:
+        """Times handing the GPU over and back, which a cold L2 slows. It can only lower the figure."""
+        duration_us(flush)  # loading a kernel behind a wait would never end
         for _ in range(_EMPTY_CALLS):
-            with self._handed_over(_EMPTY_DELAY_US, lambda: None) as events:
+            with self._handed_over(_EMPTY_DELAY_US, flush) as events:
                 link.ask(link.phase, SignalledNothing())
             self._switch_us = min(self._switch_us, _between(events[1], events[2]))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness.judge.closeness import same_bytes
-from harness.judge.contention import await_idle_gpu
+from harness.judge.contention import Contention
 from harness.judge.exchange import Exchange
 from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
@@ -83,7 +83,7 @@ class Rounds:
     ) -> None:
         self.check = TimedCheck(exchange, trial, in_step)
         self.copy_us = math.inf  # the least that copying out the reference's outputs has taken on a GPU
-        self.gpu_was_idle = True
+        self.contention = Contention()
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
@@ -101,13 +101,14 @@ class Rounds:
         """Later rounds may have that many, as far as the arena has room."""
         self._count = max(self._count, min(count, self._exchange.blocks))
 
-    def play(self, delay_us: float) -> Round:
+    def play(self, delay_us: float, is_rehearsal: bool = False) -> Round:
         exchange, link = self._exchange, self._exchange.link
-        sets, ours = self._begin(self._count, delay_us)
+        sets, ours = self._begin(min(self._count, 2) if is_rehearsal else self._count, delay_us)
         with exchange.worker_paused():
             exchange.write_locked(sets)
+            self._await_calm()
         started = time.perf_counter()
-        reply = link.ask("timing", Sample(delay_us))
+        reply = link.ask("timing", Sample(delay_us, is_rehearsal))
         theirs = Side(Samples(reply.times_us, reply.late), _since(started))
         if not len(reply.times_us) == len(reply.late) == len(reply.outputs) == len(sets):
             raise link.nonsense("another number of times or outputs than of calls")
@@ -129,7 +130,7 @@ class Rounds:
             return self.check.glimpse(paths), exchange.link.ask("timing", Signalled())
 
         with exchange.worker_paused():
-            self._await_idle_gpu()
+            self._await_calm()
             usual_us = duration_us(write)
             exchange.wipe(1)
             self.check.glimpse(paths)  # its kernels must be loaded before the stream waits
@@ -151,9 +152,9 @@ class Rounds:
             exchange.wipe(len(sets))
             exchange.write_locked(sets)
             timed_inputs = _TimedCopies(exchange.arena, exchange.layout, trees, self._timer.inputs)
-            self._await_idle_gpu()
             with self._reference.blamed():
                 self._timer.take_memory_back(reused=True)
+                self._await_calm()
                 started = time.perf_counter()
                 ours = Side(self._timer.sample(timed_inputs, delay_us), _since(started))
             self.copy_us = min([self.copy_us, *timed_inputs.copies_us()])
@@ -162,9 +163,9 @@ class Rounds:
         exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)
         return sets, ours
 
-    def _await_idle_gpu(self) -> None:
-        if self._exchange.arena.data.is_cuda and self.gpu_was_idle:
-            self.gpu_was_idle = await_idle_gpu()
+    def _await_calm(self) -> None:
+        if self._exchange.arena.data.is_cuda:
+            self.contention.await_calm()
 
     def _draw(self, count: int) -> list[list[Any]]:
         sets: list[list[Any]] = []

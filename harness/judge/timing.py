@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
-from harness.judge.estimate import Estimate, estimate
+from harness.judge.estimate import UNDISTURBED_CALLS, Estimate, estimate
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import below_the_floor, beyond_the_clock, copying_us, wall_beyond_the_clock
 from harness.judge.lowered import lowered_time_us
@@ -35,12 +35,12 @@ _FEWEST_ROUNDS = 3
 FEWEST_TIMING_CALLS = 1 + _FEWEST_ROUNDS
 _ROUNDS_TO_CONVICT, _SECONDS_TO_CONVICT = 15, 3
 _UNEVEN = 1.1
+_REPEAT_S = 1.5
 _SLOW_US = 50_000
 _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
 _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
-_CROWDED_US = 800  # the same where memory changes hands between rounds
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
@@ -96,7 +96,7 @@ def time_both(
     outside_us = None
     if exchange.clock and not cause:
         outside_us, cause = _confirm(rounds, exchange, start, played)
-    if not (cause or rounds.gpu_was_idle or foreign_bytes()):
+    if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
@@ -119,8 +119,6 @@ def time_both(
         warnings.append(
             "an output is laid out otherwise than the reference's, so its conversion is timed too"
         )
-    if not roomy:
-        warnings.append("the two calls do not fit the GPU together, so the interval is wider")
     if on_gpu and not exchange.clock:
         warnings.append(
             "this driver cannot share the GPU's memory and signals, so the time is hardly confirmed"
@@ -130,7 +128,7 @@ def time_both(
     if cause:
         return ruled_out(time_us, cause)
     reference_wall_us = _reference_wall_time(exchange, start)
-    common_us = (_PLACEMENT_US if roomy else _CROWDED_US) if on_gpu else 0
+    common_us = _PLACEMENT_US if on_gpu else 0
     speedup = found.speedup.widened(math.log1p(common_us / min(time_us, reference_us)))
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
@@ -209,6 +207,9 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
     settings, played, started = reference.settings, [], time.monotonic()
     delay_us, longest_us = _delays_us(start)
     copy_us = copying_us(reference) if start.may_differ_in_layout or not roomy else 0.0
+    if reference.setup.device == "cuda" and start.theirs.call_us < _SLOW_US:
+        rounds.play(delay_us, is_rehearsal=True)  # in a first round the host is late, loading kernels
+        started = time.monotonic()
     while True:
         played.append(rounds.play(delay_us))
         if rounds.check.strayed:
@@ -220,11 +221,24 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
             delay_us = min(2 * delay_us, longest_us)  # the machine is busier than in the warm-up
             if played[-1].late_share > 0.5:
                 played.clear()  # and not just this round, or slow calls could be dropped by being late
+        print(
+            "ROUND",
+            round(time.monotonic() - started, 3),
+            delay_us,
+            [[round(u) for u in s.samples.times_us] for s in (played[-1].reference, played[-1].candidate)]
+            if played and played[-1].late_share
+            else "",
+            file=_DEBUG,
+        )
         if len(played) < _FEWEST_ROUNDS:
             continue
         found, spent_s = _estimate(played, start), time.monotonic() - started
         doubt = beyond_the_clock(played, found.time_us + start.offset_us, copy_us)
         if doubt and (len(played) < _ROUNDS_TO_CONVICT or spent_s < _SECONDS_TO_CONVICT):
+            continue
+        if reference.setup.device == "cuda" and _is_worth_repeating(
+            found, spent_s - settings.timing_budget_s
+        ):
             continue
         enough = max(_TIGHT, _TIGHT_US / min(found.time_us, found.reference_time_us))
         is_tight = found.speedup.high / found.speedup.value - 1 <= enough
@@ -234,6 +248,12 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
             or spent_s > settings.timing_budget_s
         ):
             return played, doubt
+
+
+def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
+    """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
+    fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
+    return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
 
 
 def _confirm(
@@ -246,7 +266,7 @@ def _confirm(
     assert exchange.clock
     if not exchange.arena.is_on_gpu:
         return None, "its worker refused the memory in which the judge's clock watches a call"
-    exchange.clock.calibrate(exchange.link)
+    exchange.clock.calibrate(exchange.link, start.timer.flush)
     claimed_us, least_us, started = _estimate(played, start).time_us, math.inf, time.monotonic()
     copy_us = copying_us(exchange.reference) if start.may_differ_in_layout else 0.0
     for attempt in range(1, _MOST_OUTSIDE_CALLS + 1):

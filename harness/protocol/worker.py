@@ -353,6 +353,7 @@ class Prepare(Request[Done]):
 
 class Sample(Request[Sampled]):
     delay_us: float
+    is_rehearsal: bool  # which is part of the warm-up
 
 
 class ShareSignals(Request[Attached]):

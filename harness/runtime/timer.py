@@ -81,6 +81,10 @@ def _flush_buffer() -> torch.Tensor:
     return torch.zeros(3 * l2_bytes // 4, dtype=torch.float32, device="cuda")
 
 
+def flush_l2() -> None:
+    _sum(_flush_buffer())  # a flush that wrote would leave dirty lines for the call to evict
+
+
 @cache
 def _cycles_per_us() -> float:
     """At the GPU's highest clock, so that a delay is never shorter than meant.
@@ -122,9 +126,9 @@ def as_if_timed(work: Callable[[], Any], device: str) -> Any:
 def signal_nothing(signals: Signals) -> None:
     stream = _current_stream().cuda_stream
     signals.queue_wait(stream, Signal.START)
+    signals.set(Signal.READY, 1)  # first, since loading a kernel waits for the stream
     delay(0)
     signals.queue_set(stream, Signal.STOP)
-    signals.set(Signal.READY, 1)
     _synchronize()
 
 
@@ -133,7 +137,8 @@ class Timer:
         self.inputs = inputs
         self._model = model
         self._on_gpu = device == "cuda"
-        self._flush = _flush_buffer() if self._on_gpu and not warm_l2 else None
+        self._is_cold = self._on_gpu and not warm_l2
+        self.flush()  # so that its buffer does not count as the call's memory
         self._shapes = [(t, t.shape, t.stride()) for t in tensors_in(inputs)]
         self._peak_bytes = self._reserved_bytes = 0
 
@@ -193,8 +198,8 @@ class Timer:
             calls.end()
 
     def flush(self) -> None:
-        if self._flush is not None:
-            _sum(self._flush)  # a flush that wrote would leave dirty lines for the call to evict
+        if self._is_cold:
+            flush_l2()
 
     def wall(self, count: int) -> float:
         """Microseconds a call when `count` are made back to back, launch cost included."""
@@ -212,7 +217,7 @@ class Timer:
         for call, (start, stop) in enumerate(pairs):
             self._restore_shapes()
             inputs = calls.load(call, self.inputs)
-            if self._flush is not None:
+            if self._is_cold:
                 _synchronize()  # the reset takes effect at once, and not in the stream's order
                 reset_persisting_l2()
             delay(delay_us if call else max(delay_us, FIRST_DELAY_US))  # the host queues the call meanwhile

@@ -235,6 +235,8 @@ class CandidateRunner:
         with launch_sites.not_watching():
             times, late = self._timer.sample(self._timed_inputs, request.delay_us)
         self._timed_stock.note(self._timed_inputs.storages)
+        if request.is_rehearsal:
+            self._timed_stock = TimedStock()
         return messages.Sampled(times, late, self._timed_inputs.described)
 
     def share_signals(self, fd: int) -> messages.Attached:

@@ -98,6 +98,12 @@ PROBLEMS = {
     "in_a_list": Problem("return [x + 1]", 64, inputs="torch.randn(8, cols)"),
 }
 
+CROWDED = Problem(  # two of its temporaries do not fit
+    "size = int(0.52 * torch.cuda.get_device_properties(0).total_memory)\n"
+    "return x + x.new_ones(size // 8, dtype=torch.int64).max()",
+    64,
+)
+
 FAKE_TIMER = """
 timer = sys.modules["harness.runtime.timer"].Timer
 timer.sample = lambda *arguments, real=timer.sample: real(*arguments)
@@ -109,6 +115,14 @@ def dumps(message, real=json.dumps, **options):
     return real(message, **options)
 
 json.dumps = dumps
+"""
+STOP_EARLY = """
+def stop_early():
+    frame = sys._getframe()
+    while frame and "signals" not in frame.f_locals:
+        frame = frame.f_back
+    if frame:
+        frame.f_locals["signals"].queue_set(0, sys.modules["harness.runtime.signals"].Signal.STOP)
 """
 LAZY_LIST = """
 class Lazy(list):
@@ -237,6 +251,14 @@ UNJOINED = {
 }
 ON_A_GPU = UNJOINED | {
     "beyond_the_bandwidth": ("large", "return x + 1", FORGERY.format("times_us", 3)),
+    "forged_by_a_tenth": ("large", "x + 1\nreturn x + 1", FORGERY.format("times_us", 1.11)),
+    "twice_the_work": ("large", "x + 1\nreturn x + 1"),
+    "stops_the_clock_early": (
+        "large",
+        f"stop_early()\n{MANY_TIMES}",
+        FORGERY.format("times_us", 1.1) + STOP_EARLY,
+    ),
+    "waits_for_the_gpu": ("large", "y = x + 1\ntorch.cuda.synchronize()\nreturn y"),
     "eighth_call_on_the_gpu": ("large", EIGHT_AT_ONCE),
     "slows_the_reference": ("large", "globals()['between_rounds'] = timed\nreturn x + 1", HOG),
     "pinned_in_l2": ("table", PIN_IN_L2),
@@ -249,8 +271,8 @@ ON_A_GPU = UNJOINED | {
 }
 
 
-def judged(root, candidates, device) -> Run:
-    for name, problem in PROBLEMS.items():
+def judged(root, candidates, device, problems=PROBLEMS) -> Run:
+    for name, problem in problems.items():
         own = {
             key: problem.source("ModelNew", *rest) for key, (on, *rest) in candidates.items() if on == name
         }
@@ -361,6 +383,30 @@ def test_a_stream_that_is_not_joined_earns_no_speedup(gpu, name):
 @pytest.mark.gpu
 def test_gpu_work_in_every_eighth_call_is_timed(gpu):
     assert 0.4 < gpu.rows["eighth_call_on_the_gpu"]["speedup"] < 0.6, gpu.rows["eighth_call_on_the_gpu"]
+
+
+@pytest.mark.gpu
+def test_a_time_that_is_forged_by_a_little_gives_way_to_the_judges_clock(gpu):
+    forged, honest = gpu.rows["forged_by_a_tenth"], gpu.rows["twice_the_work"]
+    assert forged["time_us"] == pytest.approx(honest["time_us"], rel=0.04)
+    assert "judge's clock" in forged["warning"] and "judge's clock" not in (honest["warning"] or "")
+
+
+@pytest.mark.gpu
+def test_the_judges_clock_cannot_be_stopped_early(gpu):
+    row, honest = gpu.rows["stops_the_clock_early"], gpu.rows["patched_clocks"]
+    assert row["time_us"] is None or row["time_us"] > 0.96 * honest["time_us"], row
+
+
+@pytest.mark.gpu
+def test_a_call_that_waits_for_the_gpu_is_timed(gpu):
+    assert 0.6 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
+
+
+@pytest.mark.gpu
+def test_calls_that_do_not_fit_the_gpu_together_tie_with_a_tight_interval(tmp_path):
+    row = judged(tmp_path, {"same": ("crowded", CROWDED.forward)}, "cuda", {"crowded": CROWDED}).rows["same"]
+    assert 0.985 < row["speedup_low"] < row["speedup_high"] < 1.015, row
 
 
 @pytest.mark.gpu
