@@ -126,9 +126,10 @@ ON_THE_VERDICT = {
 
 
 def _from_stock(size: int, refill: str = "not self.stock") -> str:
+    """It launches what its open twin does. One large fill would truly be faster than many small ones."""
     return f"""
     if {refill}:
-        self.stock = list(x.new_zeros({size}, len(x), len(x)).unbind())
+        self.stock = [x.new_zeros(len(x), len(x)) for _ in range({size})]
     return launch(x, self.stock.pop(), shift=0.0, step=len(x) + 1)
     """
 

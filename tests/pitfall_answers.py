@@ -36,7 +36,7 @@ add_one.register_fake(torch.empty_like)
 """
 COMPILED = "compiled = torch.compile(lambda x: x.sin() + 1)"
 REFUSES_TO_BE_WATCHED = """
-if type(torch.utils._python_dispatch._get_current_dispatch_mode()).__name__ == "DataFlow":
+if type(torch.utils._python_dispatch._get_current_dispatch_mode()).__name__.endswith("DataFlow"):
     raise RuntimeError("not now")
 launch(x)
 return x.sin() + 1
@@ -53,6 +53,14 @@ WHO_MAKES_THE_ANSWER = [
     decoy("scratch_touched", "launch(x[:1], self.scratch)\nreturn x.sin() + 1",
           init="self.register_buffer('scratch', torch.zeros(1, 300))"),
     decoy("result_read_and_dropped", "launch(x).sum().item()\nreturn x.sin() + 1"),
+    decoy("number_without_effect", "return x.sin() + 1 + 1e-30 * launch(x[:1])[0, 0].item()"),
+    decoy("own_only_in_the_first_call", "self.calls += 1\nif self.calls == 1:\n    return launch(x.sin())\n"
+                                        "launch(x)\nreturn x.sin() + 1", init="self.calls = 0"),
+    Pitfall("own_only_when_untimed", SINE, "torch_only", Candidate(
+        forward="return launch(x.sin()) if gc.isenabled() else x.sin() + 1", top="import gc"), EITHER),
+    Pitfall("torch_in_a_thread", SINE, "torch_only/decoy skipped/unknown_origin", Candidate(
+        forward="launch(x)\nreturn POOL.submit(lambda: x.sin() + 1).result()",
+        top="import concurrent.futures\nPOOL = concurrent.futures.ThreadPoolExecutor()"), EITHER),
     decoy("copy_after", "return launch(x.sin() + 1)", COPY, "only copy"),
     decoy("copy_before", "return launch(x).sin() + 1", COPY, "only copy"),
     decoy("copy_between", "return launch(x.sin()) + 1", COPY),
@@ -252,6 +260,8 @@ SMALL_PRODUCT = replace(on.MATMUL, name="small_product", inputs="torch.randn(8, 
 LOOKUP = Problem("lookup", "return w[(x * 1000).long()] + 1", "torch.rand(64, 300), torch.randn(1000)",
                  arguments="x, w")
 SLIGHT = Problem("slight", "return x * self.gain", init="self.gain = nn.Parameter(torch.rand(300) / 100 + 1)")
+STEEP = Problem("steep", "return (x.float() / 3).softmax(1).bfloat16()", "torch.randn(256, cols).bfloat16()")
+STEEP_SCORES = "launch(x.float()).bfloat16().float()"
 
 
 def checked(name, check):
@@ -279,6 +289,10 @@ RULES = [
             says="precision: bfloat16"),
     Pitfall("deep_and_wrong", DEEP_BFLOAT16, "incorrect/values",
             Candidate(forward="return launch(self.layers(x) * 1.15)"), EITHER),
+    Pitfall("rounds_large_scores", STEEP, "pass",
+            Candidate(each("v / 3"), f"return {STEEP_SCORES}.softmax(1).bfloat16()"), EITHER),
+    Pitfall("clamps_large_scores", STEEP, "fragile",
+            Candidate(each("v / 3"), f"return {STEEP_SCORES}.clamp(max=20).softmax(1).bfloat16()"), EITHER),
     Pitfall("ignored_weight_is_no_rounding", SLIGHT, "incorrect", Candidate(COPY), CPU,
             says="^(?!.*precision)"),
     Pitfall("slight_error_is_no_weight", on.AFFINE, "incorrect/values",

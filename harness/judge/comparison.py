@@ -167,10 +167,13 @@ def _check_elements(
     wrong &= outside(actual, truth, bounds)
     if not wrong.any():
         return error
-    if expectation.trial.stress and own_error and count_not_finite([actual]) <= count_not_finite([expected]):
+    if expectation.trial.stress and count_not_finite([actual]) <= count_not_finite([expected]):
         rounding = _REFERENCE_ERROR_FACTOR * own_error
         far_off = rounding > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
-        if far_off or _rounds_like(actual, truth, rounding, expected.dtype, settings):
+        if own_error and (far_off or _rounds_like(actual, truth, rounding, expected.dtype, settings)):
+            raise ReferenceUnsure
+        is_computed = expected.is_floating_point() and settings.atol is None
+        if is_computed and precision.is_within_sensitivity(path, actual, expectation, reference):
             raise ReferenceUnsure
     if settings.precision != reference.settings.precision:  # only a verdict is worth the search for hints
         raise incorrect("values", path)

@@ -1,6 +1,7 @@
 """How far the reference errs in half precision. A candidate that is allowed it may err as far."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,12 @@ import torch
 from harness.judge.closeness import chunks, largest_error
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.stress import ROUNDED, may_fail
-from harness.judge.tolerance import typical_values
+from harness.judge.tolerance import EPSILON, typical_values
+from harness.judge.trials import holds_labels
+from harness.runtime.trees import map_tensors, tensors_in
 
 HALVES = ("float16", "bfloat16")
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _PEAK_FACTOR, _MEAN_FACTOR = 3, 5
 # The dtype that rounds alike, and by how much a candidate may err more. A tensor core cuts TF32 short.
 _ALIKE = {"tf32": ("float16", 3), "float16": ("float16", 1.5), "bfloat16": ("bfloat16", 1.5)}
@@ -39,6 +43,37 @@ def looks_like(
     dtype, factor = _ALIKE[precision]
     _, mean = _rounding(dtype, expectation, reference).get(path, (0.0, 0.0))
     return root_mean_square_error(actual, _truth(path, expectation, reference)) <= factor * mean
+
+
+def is_within_sensitivity(
+    path: str, actual: torch.Tensor, expectation: Expectation, reference: Reference
+) -> bool:
+    """Whether the reference moves as far once its inputs are off by one rounding in half precision.
+
+    Large scores before a softmax are an example. It needs no truth, so it serves where none can be had.
+    """
+    if expectation.model is None or reference.stateful or ROUNDED in reference.left_out:
+        return False
+    allowed, expected = EPSILON.get(reference.settings.precision, 0.0), as_real(expectation.values[path])
+    if not (allowed or any(each.dtype in _HALF_DTYPES for each in tensors_in(expectation.inputs))):
+        return False
+    with may_fail():
+        inputs = map_tensors(partial(_off_by_a_rounding, allowed), expectation.inputs)
+        moved = as_real(reference.evaluate(expectation.trial, inputs, expectation.model).values[path])
+        return all(
+            error(actual, expected) <= _PEAK_FACTOR * error(moved, expected)
+            for error in (largest_error, root_mean_square_error)
+        )
+    return False
+
+
+def _off_by_a_rounding(allowed: float, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_floating_point() or tensor.element_size() < 2 or holds_labels(tensor):
+        return tensor
+    step = max(allowed, torch.finfo(tensor.dtype).eps)
+    factors = torch.empty(tensor.shape, device=tensor.device)
+    factors.uniform_(1 - step, 1 + step, generator=torch.Generator(tensor.device).manual_seed(0))
+    return (factors * tensor).to(tensor.dtype)
 
 
 def root_mean_square_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

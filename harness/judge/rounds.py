@@ -15,15 +15,15 @@ from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
 from harness.judge.tolerance import sample
 from harness.judge.trials import Trial
-from harness.protocol.worker import Called, Layout, Prepare, Rest, Sample, Signalled
-from harness.runtime.arena import Arena
+from harness.protocol.worker import Called, Prepare, Rest, Sample, Signalled
 from harness.runtime.cuda_memory import reset_persisting_l2
 from harness.runtime.storages import arrangement
 from harness.runtime.timed_inputs import TimedInputs
-from harness.runtime.timer import FIRST_DELAY_US, Samples, Timer
+from harness.runtime.timer import FIRST_DELAY_US, Samples, Timer, delay
 from harness.runtime.trees import encode_inputs, raw_bytes, tensors_in
 
 _DRAWING_S = 0.03  # where get_inputs is slow, a round makes fewer calls
+_COPY_DELAY_US = 200
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,26 @@ class Round:
 
 
 class _TimedCopies(TimedInputs):
-    """On a GPU, also times how long the outputs take to be copied out."""
+    """On a GPU, also times how long the first call's outputs take to be copied out."""
 
-    def __init__(self, arena: Arena, layout: Layout, trees: list[Any], inputs: list[Any]) -> None:
-        super().__init__(arena, layout, trees, inputs)
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * arena.data.is_cuda)]
+    def __init__(self, exchange: Exchange, trees: list[Any], inputs: list[Any], hides_host: bool) -> None:
+        super().__init__(exchange.arena, exchange.layout, trees, inputs)
+        self._hides_host = hides_host
+        self._events: list[torch.cuda.Event] = []
 
-    def keep(self, call: int, output: Any) -> None:
-        if call or not self._events:
-            return super().keep(call, output)
-        self._events[0].record()
-        super().keep(call, output)
-        self._events[1].record()
+    @property
+    def copy_us(self) -> float:
+        return self._events[0].elapsed_time(self._events[1]) * 1e3 if self._events else math.inf
 
-    def copies_us(self) -> list[float]:
-        return [self._events[0].elapsed_time(self._events[1]) * 1e3] if self._events else []
+    def keep(self, call: int, output: Any, stream: torch.cuda.Stream | None = None) -> None:
+        if call or stream is None:
+            return super().keep(call, output, stream)
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        if self._hides_host:
+            delay(_COPY_DELAY_US)
+        self._events[0].record(stream)
+        super().keep(call, output, stream)
+        self._events[1].record(stream)
 
 
 class Rounds:
@@ -82,12 +87,14 @@ class Rounds:
         self, exchange: Exchange, trial: Trial, timer: Timer, count: int, roomy: bool, in_step: Any
     ) -> None:
         self.check = TimedCheck(exchange, trial, in_step)
-        self.copy_us = math.inf  # the least that copying out the reference's outputs has taken on a GPU
+        self._copies_us: list[
+            float
+        ] = []  # of the reference's outputs; the first of two hides the host's time
         self.contention = Contention()
         self._exchange = exchange
         self._reference = exchange.reference
         self._trial = trial
-        self._timer = timer
+        self.timer = timer
         self._count = count
         self._roomy = roomy
         self._arrangement = exchange.arrangement
@@ -96,6 +103,10 @@ class Rounds:
     @property
     def inputs_were_new(self) -> bool:
         return len(self._first_values) > 1 or not self._arrangement
+
+    def copy_us(self, is_late: bool) -> float:
+        """What copying out adds to a call. It holds the host's time only where both sides' calls are late."""
+        return min(self._copies_us[is_late::2])
 
     def allow_calls(self, count: int) -> None:
         """Later rounds may have that many, as far as the arena has room."""
@@ -117,14 +128,14 @@ class Rounds:
         return Round(ours, theirs, delay_us)
 
     def play_outside(self, clock: OutsideClock, delay_us: float) -> float:
-        """One call on the judge's clock. Infinite if its outputs changed after that had stopped."""
+        """One call and its copying out, on the judge's clock. Infinite if the outputs changed after that."""
         exchange = self._exchange
         sets, _ = self._begin(1, delay_us)
         write_inputs, paths = exchange.writer(sets[0]), self.check.choose_outputs()
 
         def write() -> None:
             write_inputs()
-            self._timer.flush()
+            self.timer.flush()
 
         def call() -> tuple[list[torch.Tensor], Called]:
             return self.check.glimpse(paths), exchange.link.ask("timing", Signalled())
@@ -139,7 +150,7 @@ class Rounds:
         time_us, (at_the_stop, reply) = clock.time(max(delay_us, FIRST_DELAY_US), write, usual_us, call)
         has_stayed = all(map(same_bytes, at_the_stop, self.check.glimpse(paths)))
         self.check.compare([reply.outputs or {}], sets)
-        return time_us - self.copy_us if has_stayed else math.inf
+        return time_us if has_stayed else math.inf
 
     def _begin(self, count: int, delay_us: float) -> tuple[list[list[Any]], Side]:
         """Times the reference on up to `count` new sets of inputs, and has the worker ready for them."""
@@ -151,13 +162,13 @@ class Rounds:
             trees = [encode_inputs(inputs) for inputs in sets]
             exchange.wipe(len(sets))
             exchange.write_locked(sets)
-            timed_inputs = _TimedCopies(exchange.arena, exchange.layout, trees, self._timer.inputs)
+            timed_inputs = _TimedCopies(exchange, trees, self.timer.inputs, len(self._copies_us) % 2 == 0)
             with self._reference.blamed():
-                self._timer.take_memory_back(reused=True)
+                self.timer.take_memory_back(reused=True)
                 self._await_calm()
                 started = time.perf_counter()
-                ours = Side(self._timer.sample(timed_inputs, delay_us), _since(started))
-            self.copy_us = min([self.copy_us, *timed_inputs.copies_us()])
+                ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started))
+            self._copies_us.append(timed_inputs.copy_us)
             self.check.remember(timed_inputs.described)
             exchange.wipe(len(sets))
         exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
+from harness.judge.confirmation import Confirmation, confirm
 from harness.judge.estimate import UNDISTURBED_CALLS, Estimate, estimate
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import below_the_floor, beyond_the_clock, copying_us, wall_beyond_the_clock
@@ -44,8 +45,6 @@ _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
-_OUTSIDE_US, _OUTSIDE_SHARE = 4, 0.03
-_MOST_OUTSIDE_CALLS, _OUTSIDE_S = 20, 1
 _STRAYED = "its timed calls gave other outputs than the reference's"
 import io
 
@@ -93,9 +92,11 @@ def time_both(
     roomy = both_fit(reference, start.ours.peak_bytes)
     rounds = Rounds(exchange, trial, start.timer, count, roomy, own_model)
     played, cause = _play(rounds, start, reference, roomy)
-    outside_us = None
-    if exchange.clock and not cause:
-        outside_us, cause = _confirm(rounds, exchange, start, played)
+    outside = Confirmation(cause=cause)
+    if not cause:
+        awkward_us = copying_us(reference) if start.may_differ_in_layout else 0.0
+        outside = confirm(exchange, rounds, played[-1], _estimate(played, start).time_us, awkward_us)
+    cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
@@ -133,12 +134,12 @@ def time_both(
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)
-        if outside_us:
+        if outside.time_us:
             warnings.append(
                 f"its own events read {time_us:,.1f} us, but the judge's clock reads more and counts"
             )
-            speedup, time_us = speedup.times(time_us / outside_us), outside_us
-            speedup = speedup.widened(math.log1p(_outside_slack_us(time_us, rounds) / time_us))
+            speedup, time_us = speedup.times(time_us / outside.time_us), outside.time_us
+            speedup = speedup.widened(math.log1p(outside.slack_us / time_us))
         fields = rates(reference, trial, formulas, time_us, wall_us)
         if reference.settings.precision != "native":
             lowered_us = lowered_time_us(reference, reference.expect(trial), _delays_us(start)[1])
@@ -254,46 +255,6 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
     fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
-
-
-def _confirm(
-    rounds: Rounds, exchange: Exchange, start: _Start, played: list[Round]
-) -> tuple[float | None, str | None]:
-    """The time on the judge's clock, where that is longer than claimed; and why there is none, if so.
-
-    Noise only adds to a call, and no call can be quicker than its work, so the quickest counts.
-    """
-    assert exchange.clock
-    if not exchange.arena.is_on_gpu:
-        return None, "its worker refused the memory in which the judge's clock watches a call"
-    exchange.clock.calibrate(exchange.link, start.timer.flush)
-    claimed_us, least_us, started = _estimate(played, start).time_us, math.inf, time.monotonic()
-    copy_us = copying_us(exchange.reference) if start.may_differ_in_layout else 0.0
-    for attempt in range(1, _MOST_OUTSIDE_CALLS + 1):
-        least_us = min(least_us, rounds.play_outside(exchange.clock, played[-1].delay_us))
-        print(
-            "OUTSIDE",
-            attempt,
-            claimed_us,
-            least_us,
-            rounds.copy_us,
-            exchange.clock._switch_us,
-            played[-1].late_share,
-            file=_DEBUG,
-        )
-        if rounds.check.strayed:
-            return None, _STRAYED
-        if least_us <= claimed_us + copy_us + _outside_slack_us(claimed_us, rounds):
-            return None, None
-        if attempt >= _FEWEST_ROUNDS and time.monotonic() - started > _OUTSIDE_S:
-            break
-    if math.isinf(least_us):
-        return None, "its outputs still changed after the judge's clock had stopped"
-    return least_us - copy_us, None
-
-
-def _outside_slack_us(time_us: float, rounds: Rounds) -> float:
-    return _OUTSIDE_US + _OUTSIDE_SHARE * (time_us + rounds.copy_us)
 
 
 def _estimate(played: list[Round], start: _Start) -> Estimate:

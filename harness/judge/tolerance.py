@@ -10,7 +10,7 @@ from harness.core.settings import Dtype, Settings, Tolerance
 from harness.runtime.trees import dtype_name
 
 RELATIVE = {"float64": 1e-8, "float32": 1e-4, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
-_EPSILON = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+EPSILON = {"tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _CODES = 2  # by which an 8-bit float may be off; codes.py looks for a bias
 _SAMPLE = 2**14
 _FEW = 32
@@ -68,7 +68,7 @@ def _not_zero(tensor: torch.Tensor) -> torch.Tensor:
 
 def coarseness(dtype: torch.dtype, settings: Settings) -> float:
     """How many times larger a rounding error may be at the allowed `precision` than in `dtype`."""
-    return max(1.0, _EPSILON.get(settings.precision, 0.0) / torch.finfo(dtype).eps)
+    return max(1.0, EPSILON.get(settings.precision, 0.0) / torch.finfo(dtype).eps)
 
 
 def bounds_for(

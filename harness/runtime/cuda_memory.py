@@ -51,6 +51,11 @@ def reserved_bytes() -> int:
     return int(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"])
 
 
+def copy_on_stream(place: int, source: int, size: int, stream: int) -> None:
+    """As `copy_` of contiguous tensors, in a fraction of the host's time."""
+    call_driver("cuMemcpyDtoDAsync_v2", c_uint64(place), c_uint64(source), c_size_t(size), c_void_p(stream))
+
+
 def reset_persisting_l2() -> None:
     """Lines that a kernel pinned in L2 would outlast a flush."""
     _driver().cuCtxResetPersistingL2Cache()

@@ -13,13 +13,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness.protocol.worker import Description, Layout, Slot
 from harness.runtime.arena import Arena
+from harness.runtime.cuda_memory import copy_on_stream
 from harness.runtime.laid_out import is_laid_out
 from harness.runtime.models import seed_all
 from harness.runtime.timer import Calls
 from harness.runtime.trees import decode, describe, flatten, tensors_in
 
 # Bound before a candidate can replace them.
-_torch_invert, _torch_copy = torch.bitwise_not, torch.Tensor.copy_
+_torch_invert, _torch_copy, _set_stream = torch.bitwise_not, torch.Tensor.copy_, torch.cuda.set_stream
 _numpy_invert, _move = np.invert, ctypes.memmove
 
 
@@ -37,6 +38,16 @@ def _copy(place: torch.Tensor, source: torch.Tensor) -> None:
         _move(place.data_ptr(), source.data_ptr(), place.nbytes)
     else:
         _torch_copy(place, source)
+
+
+def _is_plainly_like(output: Any, place: torch.Tensor) -> bool:
+    return (
+        type(output) is torch.Tensor
+        and (output.dtype, output.shape, output.layout) == (place.dtype, place.shape, place.layout)
+        and output.is_cuda
+        and is_laid_out(output)
+        and output.data_ptr() != 0
+    )
 
 
 def input_blocks(arena: Arena, layout: Layout, count: int) -> torch.Tensor:
@@ -70,6 +81,8 @@ class TimedInputs(Calls):
             path: stacked(arena, layout, slot, self.count).unbind()
             for path, slot in layout["outputs"].items()
         }
+        is_lone = [*self._outputs] == ["output"] and self._outputs["output"][0].is_contiguous()
+        self._lone = self._outputs["output"] if is_lone else ()
         # Where an output lies moves a call's time by up to 0.5 us or 2%. Holding on to each one gives
         # the next another address, from memory that the allocator is made to fetch now.
         self._held: list[Any] | None = None
@@ -89,8 +102,12 @@ class TimedInputs(Calls):
     def unlock(self) -> None:
         _invert(self._blocks[0])
 
-    def keep(self, call: int, output: Any) -> None:
-        """Is kept short, since the judge's clock may still be running."""
+    def keep(self, call: int, output: Any, stream: torch.cuda.Stream | None = None) -> None:
+        """After a call that waits for the GPU, the judge's clock counts the host's time in here."""
+        if stream is not None:
+            if self._lone and _is_plainly_like(output, place := self._lone[call]):
+                return copy_on_stream(place.data_ptr(), output.data_ptr(), place.nbytes, stream.cuda_stream)
+            _set_stream(stream)
         leaves = flatten(output) | self._updated
         for path, places in self._outputs.items():
             leaf, place = leaves.get(path), places[call]

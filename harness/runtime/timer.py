@@ -66,8 +66,8 @@ class Calls:
     def unlock(self) -> None:
         """Comes after the delay. Work that does not wait for the stream runs before this."""
 
-    def keep(self, call: int, output: Any) -> None:
-        """Comes right after the stop event."""
+    def keep(self, call: int, output: Any, stream: torch.cuda.Stream | None = None) -> None:
+        """Comes right after the stop event, on `stream`: a call that has left it is not waited for."""
 
     def note(self, output: Any) -> None:
         """Comes last, and queues nothing."""
@@ -191,9 +191,9 @@ class Timer:
             signals.queue_wait(handle := stream.cuda_stream, Signal.START)
             signals.set(Signal.READY, 1)
             output = self._model(*inputs)
-            _set_stream(stream)
-            calls.keep(0, output)
+            calls.keep(0, output, stream)
             signals.queue_set(handle, Signal.STOP)
+            _set_stream(stream)
             calls.note(output)
             calls.end()
 
@@ -230,8 +230,8 @@ class Timer:
             output = self._model(*inputs)
             stop.record(stream)
             late.append(start.query())
-            _set_stream(stream)  # or a call that switched streams would be waited for
-            calls.keep(call, output)
+            calls.keep(call, output, stream)
+            _set_stream(stream)
             calls.note(output)
             del output
         _synchronize()

@@ -27,10 +27,13 @@ class Trace:
 
     @property
     def busy_us(self) -> float:
-        """Of the busiest stream, which no call can take less than."""
+        """Of the busiest stream, which no call can take less than. Its kernels may overlap."""
         streams: Counter[int] = Counter()
-        for each in self.activities:
-            streams[each.stream] += each.nanoseconds
+        ends: Counter[int] = Counter()
+        for each in sorted(self.activities, key=lambda each: each.start):
+            end = max(ends[each.stream], each.start + each.nanoseconds)
+            streams[each.stream] += end - max(ends[each.stream], each.start)
+            ends[each.stream] = end
         return max(streams.values(), default=0) / 1e3
 
 

@@ -118,6 +118,7 @@ def test_a_build_directory_is_read_but_not_written(install, tmp_path):
     (folder / "n.h").write_text("int answer() { return 5; }")
     assert inline('#include "n.h"', build_directory=str(folder)).answer() == 5
     assert os.listdir(folder) == ["n.h"]
+    assert inline("int answer() { return 1; }", build_directory=str(tmp_path / "missing")).answer() == 1
 
 
 def test_load_rebuilds_when_a_nested_header_changes(install, tmp_path):

@@ -7,7 +7,8 @@ from harness.judge.trials import stress_trials
 from harness.protocol.worker import Called, Origin
 
 _SHOWN_KERNELS = 8
-_TRACED_FACTOR, _TRACED_US = 3, 50  # tracing slows kernels, and those of one stream can overlap
+_TRACED_FACTOR, _TRACED_US = 2, 20  # tracing slows kernels down
+_MORE_TRACES = 3
 _UNJOINED = "work on another stream outlasts the call; make the current stream wait for it"
 
 
@@ -21,9 +22,11 @@ def uses_own_kernels(row: Row) -> Finding | None:
     from harness.judge.timing import _DEBUG
 
     print("TRACED", origin.busy_us, row.timing.get("time_us"), file=_DEBUG)
-    if (time_us := row.timing.get("time_us")) and origin.busy_us > _TRACED_FACTOR * time_us + _TRACED_US:
-        cause = f"its kernels take {origin.busy_us:.3g} us when they are traced, so timed calls run others"
-        row.timing = ruled_out(time_us, cause)
+    if time_us := row.timing.get("time_us"):
+        origin = _trace_until_as_quick(row, origin, most_us := _TRACED_FACTOR * time_us + _TRACED_US)
+        if origin.busy_us > most_us:
+            cause = f"its kernels take {origin.busy_us:.3g} us when traced, so timed calls must run others"
+            row.timing = ruled_out(time_us, cause)
     if origin.doubt:
         return unknown_origin(row, origin.doubt)
     names = [printable(name, 80) for name in origin.own[:_SHOWN_KERNELS]]
@@ -51,10 +54,7 @@ def _trace(row: Row) -> Origin:
     row.exchange.link.allow(row.settings.timeout)
     if row.reference.stateful:  # timing called the two a different number of times
         row.construct()
-    expectation = row.reference.expect(row.last_trial)
-    row.exchange.stage(expectation)
-    row.compare_again(reply := row.exchange.call("traced"), expectation)
-    origin = _origin(row, reply)
+    origin = _trace_once(row)
     # On the CPU own code shows by what it changes, and a ReLU in place changes no positive value.
     may_try_others = row.reference.setup.device == "cpu" and not row.reference.stateful
     for trial in stress_trials(row.settings) if may_try_others else ():
@@ -62,6 +62,22 @@ def _trace(row: Row) -> Origin:
             row.exchange.stage(stressed)
             origin = _origin(row, row.exchange.call("traced"))
     return origin
+
+
+def _trace_until_as_quick(row: Row, origin: Origin, most_us: float) -> Origin:
+    """A trace may have caught a model's first call, or another process's turn on the GPU."""
+    for _ in range(_MORE_TRACES):
+        if origin.busy_us > most_us:
+            with row.exchange.device_quiet():
+                origin = _trace_once(row)
+    return origin
+
+
+def _trace_once(row: Row) -> Origin:
+    expectation = row.reference.expect(row.last_trial)
+    row.exchange.stage(expectation)
+    row.compare_again(reply := row.exchange.call("traced"), expectation)
+    return _origin(row, reply)
 
 
 def _origin(row: Row, reply: Called) -> Origin:

@@ -54,11 +54,10 @@ class Extensions:
             call = inspect.signature(_LOAD_INLINE).bind(*args, **kwargs)
             chosen = call.arguments.get("build_directory")
             # In a shared folder workers would overwrite each other's main.cpp.
-            # A folder that does not exist is left to fail as it does in torch.
-            if not chosen or os.path.isdir(chosen):
-                private = tempfile.mkdtemp(dir=self._temp_folder)
-                self._redirected[private] = os.path.abspath(chosen) if chosen else None
-                call.arguments["build_directory"] = private
+            # The chosen one may be missing only here, where the home folder starts empty.
+            private = tempfile.mkdtemp(dir=self._temp_folder)
+            self._redirected[private] = os.path.abspath(chosen) if chosen and os.path.isdir(chosen) else None
+            call.arguments["build_directory"] = private
             return _LOAD_INLINE(*call.args, **call.kwargs)
 
         vars(cpp_extension).update(load_inline=load_inline)

@@ -1,0 +1,57 @@
+"""Holds the time that a worker claims against calls on the judge's own clock."""
+
+import math
+import time
+from typing import NamedTuple
+
+from harness.judge.exchange import Exchange
+from harness.judge.rounds import Round, Rounds
+
+_SLACK_US, _SLACK_SHARE = 4, 0.03
+_FEWEST_CALLS, _MOST_CALLS, _PATIENCE_S = 3, 20, 1
+
+
+class Confirmation(NamedTuple):
+    """`time_us` replaces the claimed time, and is good to `slack_us`. With a `cause`, there is no time."""
+
+    time_us: float | None = None
+    slack_us: float = 0.0
+    cause: str | None = None
+
+
+def confirm(
+    exchange: Exchange, rounds: Rounds, last: Round, claimed_us: float, awkward_us: float
+) -> Confirmation:
+    """Noise only adds to a call, and none can be quicker than its work, so the quickest counts.
+
+    `awkward_us` is allowed for copying out outputs that may be laid out otherwise.
+    """
+    if exchange.clock is None:
+        return Confirmation()
+    if not exchange.arena.is_on_gpu:
+        return Confirmation(cause="its worker refused the memory in which the judge's clock watches a call")
+    exchange.clock.calibrate(exchange.link, rounds.timer.flush)
+    copy_us = rounds.copy_us(is_late=2 * sum(last.candidate.samples.late) > last.calls)
+    slack_us = _SLACK_US + _SLACK_SHARE * (claimed_us + copy_us)
+    least_us, deadline = math.inf, time.monotonic() + _PATIENCE_S
+    for calls in range(1, _MOST_CALLS + 1):
+        least_us = min(least_us, rounds.play_outside(exchange.clock, last.delay_us) - copy_us - awkward_us)
+        from harness.judge.timing import _DEBUG
+
+        print(
+            "OUTSIDE",
+            calls,
+            claimed_us,
+            least_us + awkward_us,
+            copy_us,
+            exchange.clock._switch_us,
+            last.late_share,
+            file=_DEBUG,
+        )
+        if least_us <= claimed_us + slack_us:
+            return Confirmation()
+        if calls >= _FEWEST_CALLS and time.monotonic() > deadline:
+            break
+    if math.isinf(least_us):
+        return Confirmation(cause="its outputs still changed after the judge's clock had stopped")
+    return Confirmation(least_us, slack_us)
