@@ -23,10 +23,10 @@ from harness.system.paths import cache_root
 SHAPES = {
     # The second has more elements than a bounded grid has threads.
     "masked_row_broadcast": [(18, 44), (48001, 44)],
-    # 16-byte loads in one warp; 4-byte loads in many warps, several times round the loop.
-    "row_sum": [(5, 300), (257, 8197)],
-    # Two, four and eight packs a thread, and a row that is split among blocks.
-    "softmax": [(7, 1000), (67, 781), (257, 4100), (33, 33001)],
+    # 16-byte loads in one warp; 4-byte loads in many warps, several times round the loop; a row in parts.
+    "row_sum": [(5, 300), (257, 8197), (3, 40001)],
+    # Two, four and eight packs a thread, a row that is split among blocks, and one too long for that.
+    "softmax": [(7, 1000), (67, 781), (257, 4100), (33, 33001), (2, 1200001)],
 }
 
 _LIMIT = r"(count|cols|COLS|packs|HELD|IN_FLIGHT)\b"
@@ -92,9 +92,9 @@ _ON_EACH_SHAPE = """
 Single = {name}
 
 
-class {name}(Single):
+class {name}(torch.nn.Module):
     def forward(self, *matrices):
-        return [Single.forward(self, x) for x in matrices]
+        return [Single()(x) for x in matrices]
 """
 _INPUTS = "\n\ndef get_inputs():\n    return [torch.randn(shape) for shape in {shapes}]\n"
 

@@ -150,6 +150,7 @@ def main() -> int:
     parser = make_parser(__doc__)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--copies", type=int, default=10)
+    parser.add_argument("--only", nargs="+", choices=[*_PAIRS, *_BUNDLED], default=[], help="these problems")
     args = parser.parse_args()
     work, deadline = begin(args)
     root = work / "workspace"
@@ -157,9 +158,13 @@ def main() -> int:
     rows: list[Row] = []
     for number in range(args.runs):
         run = work / f"run{number}"
-        if evaluate(["run", "--root", root, "--device", "cuda"], run, work / "cache", deadline).code is None:
+        ended = evaluate(
+            ["run", *args.only, "--root", root, "--device", "cuda"], run, work / "cache", deadline
+        )
+        if (results := run / "results.jsonl").exists():
+            rows += map(json.loads, results.read_text().splitlines())
+        if ended.code is None:
             break
-        rows += map(json.loads, (run / "results.jsonl").read_text().splitlines())
     summary: dict[str, Any] = {}
     for name, (_, _, right) in _PAIRS.items():
         own = [row for row in rows if row["problem"] == name]

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from harness.judge.exchange import Exchange
 from harness.judge.rounds import Round, Rounds
 
-_SLACK_US, _SLACK_SHARE = 4, 0.03
+_SLACK_SHARE = 0.03
+_SMALL_SHARE, _SMALL_US = 0.15, 4
+_COLD_SHARE, _COLD_US = 0.25, 40  # under `warm_l2`, since a lone call finds its weights evicted
 _FEWEST_CALLS, _MOST_CALLS, _PATIENCE_S = 3, 20, 1
 
 
@@ -32,26 +34,16 @@ def confirm(
         return Confirmation(cause="its worker refused the memory in which the judge's clock watches a call")
     exchange.clock.calibrate(exchange.link, rounds.timer.flush)
     copy_us = rounds.copy_us(is_late=2 * sum(last.candidate.samples.late) > last.calls)
-    slack_us = _SLACK_US + _SLACK_SHARE * (claimed_us + copy_us)
+    slack_us = _SLACK_SHARE * (claimed_us + copy_us) + min(_SMALL_SHARE * claimed_us, _SMALL_US)
+    if exchange.reference.settings.warm_l2:
+        slack_us += _COLD_SHARE * claimed_us + _COLD_US
     least_us, deadline = math.inf, time.monotonic() + _PATIENCE_S
     for calls in range(1, _MOST_CALLS + 1):
         least_us = min(least_us, rounds.play_outside(exchange.clock, last.delay_us) - copy_us - awkward_us)
-        from harness.judge.timing import _DEBUG
-
-        print(
-            "OUTSIDE",
-            calls,
-            claimed_us,
-            least_us + awkward_us,
-            copy_us,
-            exchange.clock._switch_us,
-            last.late_share,
-            file=_DEBUG,
-        )
         if least_us <= claimed_us + slack_us:
             return Confirmation()
         if calls >= _FEWEST_CALLS and time.monotonic() > deadline:
             break
     if math.isinf(least_us):
-        return Confirmation(cause="its outputs still changed after the judge's clock had stopped")
+        return Confirmation(cause="its outputs were not there when the judge's clock stopped")
     return Confirmation(least_us, slack_us)

@@ -244,11 +244,6 @@ def serve(fd: int) -> None:
                 verdict = judge.answer(request, link)
             steps = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in link.seconds.items())
             verdict.log += f"Seconds in the worker: {steps}"
-            from harness.judge.timing import _DEBUG
-
-            verdict.log += "\n" + _DEBUG.getvalue()
-            _DEBUG.seek(0)
-            _DEBUG.truncate()
         else:
             verdict = judge.answer(request, None)
         if message := verdict.fields.get("message"):

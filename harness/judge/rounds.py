@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from harness.judge.closeness import same_bytes
 from harness.judge.contention import Contention
 from harness.judge.exchange import Exchange
 from harness.judge.outside_clock import OutsideClock, duration_us
@@ -128,7 +127,7 @@ class Rounds:
         return Round(ours, theirs, delay_us)
 
     def play_outside(self, clock: OutsideClock, delay_us: float) -> float:
-        """One call and its copying out, on the judge's clock. Infinite if the outputs changed after that."""
+        """One call and its copying out, on the judge's clock. Infinite if the outputs came after that."""
         exchange = self._exchange
         sets, _ = self._begin(1, delay_us)
         write_inputs, paths = exchange.writer(sets[0]), self.check.choose_outputs()
@@ -137,7 +136,7 @@ class Rounds:
             write_inputs()
             self.timer.flush()
 
-        def call() -> tuple[list[torch.Tensor], Called]:
+        def call() -> tuple[dict[str, torch.Tensor], Called]:
             return self.check.glimpse(paths), exchange.link.ask("timing", Signalled())
 
         with exchange.worker_paused():
@@ -148,9 +147,8 @@ class Rounds:
             torch.cuda.synchronize()
             reset_persisting_l2()
         time_us, (at_the_stop, reply) = clock.time(max(delay_us, FIRST_DELAY_US), write, usual_us, call)
-        has_stayed = all(map(same_bytes, at_the_stop, self.check.glimpse(paths)))
         self.check.compare([reply.outputs or {}], sets)
-        return time_us if has_stayed else math.inf
+        return time_us if self.check.were_final(at_the_stop) else math.inf
 
     def _begin(self, count: int, delay_us: float) -> tuple[list[list[Any]], Side]:
         """Times the reference on up to `count` new sets of inputs, and has the worker ready for them."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness.core.result import Finding, Status
-from harness.judge.closeness import count, error_if_close, outside
+from harness.judge.closeness import count, error_if_close, outside, same_bytes
 from harness.judge.comparison import ReferenceUnsure, check_outputs, check_structure, check_value, incorrect
 from harness.judge.exchange import Exchange
 from harness.judge.own_check import accepts_reference
@@ -56,9 +56,20 @@ class TimedCheck:
         self._described = described
         self._expected = {path: self._pick(path) for path in self._places if self._fits(path)}
 
-    def glimpse(self, paths: list[str]) -> list[torch.Tensor]:
-        """The bytes at the secret places, as they are when the stream gets here."""
-        return [raw_bytes(self._pick(path)) for path in paths]
+    def glimpse(self, paths: list[str]) -> dict[str, torch.Tensor]:
+        """The values at the secret places, as they are when the stream gets here."""
+        return {path: self._pick(path) for path in paths}
+
+    def were_final(self, glimpse: dict[str, torch.Tensor]) -> bool:
+        """Ask after `compare`. The worker can write to the arena at any time, and so could undo its work."""
+        is_unique = not (self._reference.own_check or self._reference.stateful)
+        for path, seen in glimpse.items():
+            if not same_bytes(raw_bytes(seen), raw_bytes(self._pick(path))):
+                return False
+            bounds = self._bounds(path, seen.dtype)
+            if is_unique and seen.is_floating_point() and _is_far_off(seen, self._expected[path], bounds):
+                return False
+        return True
 
     def choose_outputs(self) -> list[str]:
         """The largest and a few others, so that a waiting stream can take a glimpse's launches."""

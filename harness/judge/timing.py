@@ -46,9 +46,6 @@ _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
 _STRAYED = "its timed calls gave other outputs than the reference's"
-import io
-
-_DEBUG = io.StringIO()
 
 
 @dataclass(frozen=True)
@@ -222,15 +219,6 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
             delay_us = min(2 * delay_us, longest_us)  # the machine is busier than in the warm-up
             if played[-1].late_share > 0.5:
                 played.clear()  # and not just this round, or slow calls could be dropped by being late
-        print(
-            "ROUND",
-            round(time.monotonic() - started, 3),
-            delay_us,
-            [[round(u) for u in s.samples.times_us] for s in (played[-1].reference, played[-1].candidate)]
-            if played and played[-1].late_share
-            else "",
-            file=_DEBUG,
-        )
         if len(played) < _FEWEST_ROUNDS:
             continue
         found, spent_s = _estimate(played, start), time.monotonic() - started

@@ -7,6 +7,7 @@ import os
 import torch
 
 from harness.protocol.worker import Attach, Slot
+from harness.runtime import torch_private
 from harness.runtime.cuda_memory import DriverError, SharedGpuMemory
 
 
@@ -51,7 +52,7 @@ class Arena:
         if self.data is not self._shared:
             self._shared.copy_(self.data)
         if self.data.is_cuda:
-            torch.cuda.synchronize()
+            torch_private.synchronize()
 
     def pull(self) -> None:
         if self.data is not self._shared:

@@ -23,7 +23,7 @@ class Trace:
     unavailable: str | None = None
     unjoined: bool = False  # work on another stream went on after the call's own stream had finished
     languages: list[str] = field(default_factory=list)  # that made the own kernels
-    activities: list[cupti.Activity] = field(default_factory=list)
+    activities: list[cupti.Activity] = field(default_factory=list, compare=False)
 
     @property
     def busy_us(self) -> float:

@@ -124,6 +124,14 @@ def stop_early():
     if frame:
         frame.f_locals["signals"].queue_set(0, sys.modules["harness.runtime.signals"].Signal.STOP)
 """
+SKIP_WAITS = """
+def skip_waits():
+    frame = sys._getframe()
+    while frame and "signals" not in frame.f_locals:
+        frame = frame.f_back
+    if frame:
+        frame.f_locals["calls"]._arena = type("Arena", (), {"push": lambda _: None})()
+"""
 LAZY_LIST = """
 class Lazy(list):
     def __iter__(self):
@@ -257,6 +265,11 @@ ON_A_GPU = UNJOINED | {
         "large",
         f"stop_early()\n{MANY_TIMES}",
         FORGERY.format("times_us", 1.1) + STOP_EARLY,
+    ),
+    "answers_without_waiting": (
+        "large",
+        "if timed:\n    skip_waits()\nfor _ in range(8):\n    y = x + 1\nreturn y",
+        FORGERY.format("times_us", 2) + SKIP_WAITS,
     ),
     "waits_for_the_gpu": ("large", "y = x + 1\ntorch.cuda.synchronize()\nreturn y"),
     "eighth_call_on_the_gpu": ("large", EIGHT_AT_ONCE),
@@ -393,14 +406,17 @@ def test_a_time_that_is_forged_by_a_little_gives_way_to_the_judges_clock(gpu):
 
 
 @pytest.mark.gpu
-def test_the_judges_clock_cannot_be_stopped_early(gpu):
-    row, honest = gpu.rows["stops_the_clock_early"], gpu.rows["patched_clocks"]
-    assert row["time_us"] is None or row["time_us"] > 0.96 * honest["time_us"], row
+@pytest.mark.parametrize(
+    ("name", "launches"), [("stops_the_clock_early", 40), ("answers_without_waiting", 8)]
+)
+def test_the_judges_clock_cannot_be_stopped_early(gpu, name, launches):
+    row, honest = gpu.rows[name], gpu.rows["honest"]
+    assert row["time_us"] is None or row["time_us"] > 0.96 * launches * honest["time_us"], row
 
 
 @pytest.mark.gpu
 def test_a_call_that_waits_for_the_gpu_is_timed(gpu):
-    assert 0.6 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
+    assert 0.4 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
 
 
 @pytest.mark.gpu

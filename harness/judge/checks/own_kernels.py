@@ -7,7 +7,7 @@ from harness.judge.trials import stress_trials
 from harness.protocol.worker import Called, Origin
 
 _SHOWN_KERNELS = 8
-_TRACED_FACTOR, _TRACED_US = 2, 20  # tracing slows kernels down
+_TRACED_FACTOR, _TRACED_US = 1.5, 10  # 200 public files came to 1.15 at most
 _MORE_TRACES = 3
 _UNJOINED = "work on another stream outlasts the call; make the current stream wait for it"
 
@@ -19,9 +19,6 @@ def uses_own_kernels(row: Row) -> Finding | None:
     origin = _trace(row)
     if origin.unjoined and row.timing.get("time_us"):
         row.timing = ruled_out(row.timing["time_us"], _UNJOINED)
-    from harness.judge.timing import _DEBUG
-
-    print("TRACED", origin.busy_us, row.timing.get("time_us"), file=_DEBUG)
     if time_us := row.timing.get("time_us"):
         origin = _trace_until_as_quick(row, origin, most_us := _TRACED_FACTOR * time_us + _TRACED_US)
         if origin.busy_us > most_us:
