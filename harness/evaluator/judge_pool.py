@@ -23,6 +23,10 @@ class JudgePool:
         self._ending: list[JudgeProcess | Worker] = []
         self._changing = threading.Lock()
 
+    @property
+    def current(self) -> JudgeProcess | None:
+        return self._current if self._current and self._current.is_open else None
+
     def running(self, problem: Problem) -> JudgeProcess:
         """The judge that has taken up `problem`, or a new one if that has ended."""
         if not (self._current and self._current.is_open and self._current.child.is_running()):

@@ -100,9 +100,13 @@ class Judge:
                         else:  # what it prints as it dies belongs in its log
                             worker.close()
                         worker, loaded = None, False
+                first_judge = self.pool.current
                 if fields.pop(_MAY_BE_DECOY, False) and fields["status"] == Status.PASS:
                     fields = self._without_own(job, case, fields)
                 fields = self._with_lenient(job, case, self._under_tools(job, case, fields))
+                if worker and self.pool.current is not first_judge:  # its clock must meet a clean worker
+                    worker.close()
+                    worker, loaded = None, False
                 yield case, fields | {"judge_s": time.monotonic() - started}
         finally:
             if worker:
@@ -178,7 +182,9 @@ class Judge:
                 return fields | found
             if status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
                 self.pool.discard()
-            return fields if status is Status.PASS or status.failed else found
+            # A problem's own check may not survive outputs that were never written.
+            is_needed = status is Status.PASS or status.failed or found.get("reason") == "bad_check"
+            return fields if is_needed else found
 
     def _under_tools(self, job: Job, case: Case, fields: Fields) -> Fields:
         """Runs a right candidate again under compute-sanitizer or Nsight Compute, where that is asked for."""

@@ -1,15 +1,17 @@
 """Holds the time that a worker claims against calls on the judge's own clock."""
 
 import math
+import statistics
 import time
 from typing import NamedTuple
 
+from harness.judge.estimate import Estimate
 from harness.judge.exchange import Exchange
 from harness.judge.rounds import Round, Rounds
 
 _SLACK_SHARE = 0.03
 _SMALL_SHARE, _SMALL_US = 0.15, 4
-_COLD_SHARE, _COLD_US = 0.25, 40  # under `warm_l2`, since a lone call finds its weights evicted
+_COLD_SHARE, COLD_US = 0.25, 40  # under `warm_l2`, since a lone call finds its weights evicted
 _FEWEST_CALLS, _MOST_CALLS, _PATIENCE_S = 3, 20, 1
 
 
@@ -22,7 +24,7 @@ class Confirmation(NamedTuple):
 
 
 def confirm(
-    exchange: Exchange, rounds: Rounds, last: Round, claimed_us: float, awkward_us: float
+    exchange: Exchange, rounds: Rounds, last: Round, found: Estimate, awkward_us: float
 ) -> Confirmation:
     """Noise only adds to a call, and none can be quicker than its work, so the quickest counts.
 
@@ -33,13 +35,17 @@ def confirm(
     if not exchange.arena.is_on_gpu:
         return Confirmation(cause="its worker refused the memory in which the judge's clock watches a call")
     exchange.clock.calibrate(exchange.link, rounds.timer.flush)
+    claimed_us, growth = found.time_us, 1.0
+    if exchange.reference.stateful:  # its calls may get longer, as when a cache fills, and these come last
+        growth = max(statistics.median_low(last.reference.samples.times_us[-3:]) / found.reference_time_us, 1)
     copy_us = rounds.copy_us(is_late=2 * sum(last.candidate.samples.late) > last.calls)
     slack_us = _SLACK_SHARE * (claimed_us + copy_us) + min(_SMALL_SHARE * claimed_us, _SMALL_US)
     if exchange.reference.settings.warm_l2:
-        slack_us += _COLD_SHARE * claimed_us + _COLD_US
+        slack_us += _COLD_SHARE * claimed_us + COLD_US
     least_us, deadline = math.inf, time.monotonic() + _PATIENCE_S
     for calls in range(1, _MOST_CALLS + 1):
-        least_us = min(least_us, rounds.play_outside(exchange.clock, last.delay_us) - copy_us - awkward_us)
+        call_us = rounds.play_outside(exchange.clock, last.delay_us) - copy_us - awkward_us
+        least_us = min(least_us, call_us / growth)
         if least_us <= claimed_us + slack_us:
             return Confirmation()
         if calls >= _FEWEST_CALLS and time.monotonic() > deadline:

@@ -43,9 +43,9 @@ def beyond_the_clock(rounds: Sequence[Round], time_us: float, copy_us: float) ->
     return f"on the judge's clock each call took about {min(hidden_us):.0f} us longer"
 
 
-def copying_us(reference: Reference) -> float:
+def copying_us(size: int, reference: Reference) -> float:
     """For outputs in an awkward layout. Copying them out is slow, and is no part of the call."""
-    return reference.output_bytes / _SLOWEST_COPY_GBPS[reference.setup.device] / 1e3
+    return size / _SLOWEST_COPY_GBPS[reference.setup.device] / 1e3
 
 
 def wall_beyond_the_clock(wall_us: float, calls: int, elapsed_us: float) -> str | None:

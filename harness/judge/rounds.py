@@ -86,9 +86,7 @@ class Rounds:
         self, exchange: Exchange, trial: Trial, timer: Timer, count: int, roomy: bool, in_step: Any
     ) -> None:
         self.check = TimedCheck(exchange, trial, in_step)
-        self._copies_us: list[
-            float
-        ] = []  # of the reference's outputs; the first of two hides the host's time
+        self._copies_us: dict[bool, list[float]] = {True: [], False: []}  # by whether the host was hidden
         self.contention = Contention()
         self._exchange = exchange
         self._reference = exchange.reference
@@ -105,7 +103,7 @@ class Rounds:
 
     def copy_us(self, is_late: bool) -> float:
         """What copying out adds to a call. It holds the host's time only where both sides' calls are late."""
-        return min(self._copies_us[is_late::2])
+        return min(self._copies_us[not is_late])
 
     def allow_calls(self, count: int) -> None:
         """Later rounds may have that many, as far as the arena has room."""
@@ -130,7 +128,7 @@ class Rounds:
         """One call and its copying out, on the judge's clock. Infinite if the outputs came after that."""
         exchange = self._exchange
         sets, _ = self._begin(1, delay_us)
-        write_inputs, paths = exchange.writer(sets[0]), self.check.choose_outputs()
+        paths = self.check.choose_outputs()
 
         def write() -> None:
             write_inputs()
@@ -141,6 +139,7 @@ class Rounds:
 
         with exchange.worker_paused():
             self._await_calm()
+            write_inputs = exchange.writer(sets[0])
             usual_us = duration_us(write)
             exchange.wipe(1)
             self.check.glimpse(paths)  # its kernels must be loaded before the stream waits
@@ -160,13 +159,14 @@ class Rounds:
             trees = [encode_inputs(inputs) for inputs in sets]
             exchange.wipe(len(sets))
             exchange.write_locked(sets)
-            timed_inputs = _TimedCopies(exchange, trees, self.timer.inputs, len(self._copies_us) % 2 == 0)
+            hides_host = len(self._copies_us[True]) == len(self._copies_us[False])  # by turns
+            timed_inputs = _TimedCopies(exchange, trees, self.timer.inputs, hides_host)
             with self._reference.blamed():
                 self.timer.take_memory_back(reused=True)
                 self._await_calm()
                 started = time.perf_counter()
                 ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started))
-            self._copies_us.append(timed_inputs.copy_us)
+            self._copies_us[hides_host].append(timed_inputs.copy_us)
             self.check.remember(timed_inputs.described)
             exchange.wipe(len(sets))
         exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)

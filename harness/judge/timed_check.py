@@ -67,7 +67,7 @@ class TimedCheck:
             if not same_bytes(raw_bytes(seen), raw_bytes(self._pick(path))):
                 return False
             bounds = self._bounds(path, seen.dtype)
-            if is_unique and seen.is_floating_point() and _is_far_off(seen, self._expected[path], bounds):
+            if is_unique and _is_beyond_ties(seen, self._expected[path], bounds):
                 return False
         return True
 
@@ -84,15 +84,16 @@ class TimedCheck:
     def compare(self, described: list[dict[str, Description]], sets: list[list[Any]]) -> None:
         """The candidate's outputs now lie where the reference's did."""
         doubts = [float(ours != theirs) for ours, theirs in zip(self._described, described, strict=True)]
-        far_off = False
+        far_off = beyond_ties = False
         for path, expected in self._expected.items():
             actual, bounds = self._pick(path), self._bounds(path, expected.dtype)
             if expected.numel() and error_if_close(actual, expected, bounds) is None:
                 shares = outside(actual, expected, bounds).flatten(1).float().mean(1).tolist()
                 doubts = [doubt + share for doubt, share in zip(doubts, shares, strict=True)]
-                far_off |= expected.is_floating_point() and _is_far_off(actual, expected, bounds)
+                far_off |= _is_far_off(actual, expected, bounds)
+                beyond_ties |= _is_beyond_ties(actual, expected, bounds)
         if self._reference.stateful:
-            self.strayed |= far_off and not self._reference.own_check
+            self.strayed |= beyond_ties and not self._reference.own_check
         elif self._reference.own_check:  # to differ is no fault then, so each call that does is checked
             for call in (call for call, doubt in enumerate(doubts) if doubt):
                 self._ask_own_check(call, sets[call], described[call])
@@ -129,14 +130,23 @@ class TimedCheck:
                 values[path] = stacked(self._exchange.arena, self._layout, slot, call + 1)[call]
             for path, actual in values.items():
                 far_off = self._differs_widely(path, actual, expectation)
-                check_value(path, actual, expectation, self._reference)
-        except ReferenceUnsure:
-            return
+                self._check_value(path, actual, expectation)
         except Finding as finding:
             if finding.details.get("phase") != "check":
                 raise
             if far_off or (all_fit and self._is_right_untimed(expectation)):
                 raise _wrong_when_timed(finding) from None
+
+    def _check_value(self, path: str, actual: Any, expectation: Expectation) -> None:
+        """A reference that errs in a few places excuses no output that is wrong all over."""
+        try:
+            check_value(path, actual, expectation, self._reference)
+        except ReferenceUnsure:
+            actual, expected = as_real(actual), as_real(expectation.values[path])
+            truth = as_real(self._reference.truth(expectation).get(path, expected))
+            bounds = self._bounds(path, expected.dtype)
+            if _is_beyond_ties(actual, expected, bounds) and not _is_far_off(truth, expected, bounds):
+                raise incorrect("values", f"{path} is far from the reference's") from None
 
     def _differs_widely(self, path: str, actual: Any, expectation: Expectation) -> bool:
         if not isinstance(actual, torch.Tensor | float) or type(actual) is not type(expectation.values[path]):
@@ -194,6 +204,13 @@ def _wrong_when_timed(finding: Finding) -> Finding:
     failure = incorrect("wrong_when_timed", f"in a timed call, {finding.message}; {_HINT}")
     failure.details["phase"] = "timing"
     return failure
+
+
+def _is_beyond_ties(actual: torch.Tensor, expected: torch.Tensor, bounds: Bounds) -> bool:
+    """Up to half of the integers may differ by ties or by rounding, which only a closer look can tell."""
+    if expected.is_floating_point():
+        return _is_far_off(actual, expected, bounds)
+    return 2 * count(outside(actual, expected, bounds)) > expected.numel()
 
 
 def _is_far_off(actual: torch.Tensor, expected: torch.Tensor, bounds: Bounds) -> bool:

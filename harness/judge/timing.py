@@ -59,6 +59,7 @@ class _Start:
     offset_us: float
     has_converted: bool
     may_differ_in_layout: bool
+    loose_bytes: int  # of the outputs that may have any layout at all
 
 
 def time_both(
@@ -91,8 +92,8 @@ def time_both(
     played, cause = _play(rounds, start, reference, roomy)
     outside = Confirmation(cause=cause)
     if not cause:
-        awkward_us = copying_us(reference) if start.may_differ_in_layout else 0.0
-        outside = confirm(exchange, rounds, played[-1], _estimate(played, start).time_us, awkward_us)
+        awkward_us = copying_us(start.loose_bytes, reference)
+        outside = confirm(exchange, rounds, played[-1], _estimate(played, start), awkward_us)
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
@@ -189,7 +190,12 @@ def _warm_up(exchange: Exchange, expectation: Expectation, model: Any, calls: in
         not (path in dense and expectation.values[path].is_contiguous())
         for path in exchange.layout["outputs"]
     )
-    return _Start(timer, exchange.arena, ours, theirs, offset_us, reply.has_converted, may_differ)
+    slots = exchange.layout["outputs"]
+    loose = (path for path in expectation.descriptions.keys() & slots.keys() if path not in dense)
+    loose_bytes = sum(slots[path]["bytes"] for path in loose if len(slots[path]["shape"]) > 1)
+    return _Start(
+        timer, exchange.arena, ours, theirs, offset_us, reply.has_converted, may_differ, loose_bytes
+    )
 
 
 def _dense_outputs(expectation: Expectation, reference: Reference) -> dict[str, list[int]]:
@@ -204,7 +210,9 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
     """The rounds, and why their times cannot be true, if so."""
     settings, played, started = reference.settings, [], time.monotonic()
     delay_us, longest_us = _delays_us(start)
-    copy_us = copying_us(reference) if start.may_differ_in_layout or not roomy else 0.0
+    copy_us = (
+        copying_us(reference.output_bytes, reference) if start.may_differ_in_layout or not roomy else 0.0
+    )
     if reference.setup.device == "cuda" and start.theirs.call_us < _SLOW_US:
         rounds.play(delay_us, is_rehearsal=True)  # in a first round the host is late, loading kernels
         started = time.monotonic()

@@ -6,7 +6,7 @@ from harness.core.result import Finding, Status
 from harness.judge.checks.matches_reference import construct_with_weights
 from harness.judge.checks.own_answer import decoy
 from harness.judge.checks.own_kernels import unknown_origin
-from harness.judge.comparison import ReferenceUnsure, incorrect
+from harness.judge.comparison import ReferenceUnsure, incorrect, surely_wrong
 from harness.judge.reference import Expectation
 from harness.judge.row import Row
 from harness.judge.stress import expect_changed_weights, expect_stressed
@@ -24,9 +24,7 @@ def needs_own_kernels(row: Row) -> Finding | None:
         if finding.status.failed:
             return None
         raise
-    if origin is None or not (origin.own or origin.doubt):  # it noticed, and fell back on PyTorch
-        return None
-    if origin.own != [SKIPPED_KERNEL]:
+    if origin is None or origin.own != [SKIPPED_KERNEL]:  # they ran anyway, or it noticed and did without
         return unknown_origin(row, "a library works beside them, and they cannot be switched off to see")
     return decoy(row, "it is right as well when they are skipped")
 
@@ -59,7 +57,8 @@ def _call(row: Row, expectation: Expectation, keeps_spares: bool = False) -> Cal
 
 def _check(row: Row, expectation: Expectation) -> Called:
     """A kernel that only copies is needed for the output, but the answer then lies in another tensor."""
-    if not row.reference.stateful and _is_right(row, reply := _call(row, expectation), expectation):
+    may_leave_garbage = not (row.reference.stateful or row.reference.own_check)  # which may index with it
+    if may_leave_garbage and _is_right(row, reply := _call(row, expectation), expectation):
         return reply
     spare = reply = _call(row, expectation, keeps_spares=True)
     for _ in range(_MOST_SPARES + 1):
@@ -72,6 +71,11 @@ def _check(row: Row, expectation: Expectation) -> Called:
 
 
 def _is_right(row: Row, reply: Called, expectation: Expectation) -> bool:
+    floats = ((path, each) for path, each in row.exchange.outputs().items() if each.is_floating_point())
+    if not row.reference.own_check and any(
+        surely_wrong(*each, expectation, row.reference) for each in floats
+    ):
+        return False  # without the truth, for which a large case has no room
     try:
         row.exchange.check(reply, expectation)
     except ReferenceUnsure:

@@ -13,7 +13,7 @@ from harness.protocol.worker import Follow
 from harness.runtime import torch_private
 from harness.runtime.fake_gpu import patched
 from harness.runtime.torch_private import OpOverload, hide_from_dynamo
-from harness.worker import cupti, launch_sites, origin
+from harness.worker import cupti, gpu_kernels, launch_sites
 from harness.worker.data_flow import DataFlow
 
 _MOST_REPLAYS = 4  # each hashes all memory twice
@@ -75,7 +75,7 @@ class GpuDataFlow(DataFlow):
 
     def _own_among(self, symbols: set[str]) -> set[str]:
         with contextlib.suppress(cupti.Unavailable):
-            return set(origin.own_kernels(symbols, self._libraries))
+            return gpu_kernels.own_among(symbols, self._libraries)
         return set()
 
     def _collect(self) -> set[str]:

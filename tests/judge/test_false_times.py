@@ -95,6 +95,8 @@ PROBLEMS = {
         TOTAL,
         inputs="torch.randn(8, cols)",
     ),
+    "whole_numbers": Problem("return (x * 1024).long()", 64, settings="min_rounds: 8\ntiming_budget_s: 5"),
+    "rounded_numbers": Problem("return (x * 99999).long()", 64),  # some differ in float64
     "in_a_list": Problem("return [x + 1]", 64, inputs="torch.randn(8, cols)"),
 }
 
@@ -213,6 +215,19 @@ WRONG_WHEN_TIMED = {
         "if not timed:\n    self.y = x + 1\nreturn x[x > 3], self.y",
     ),
     "beside_a_scalar": ("scalar", replay("0", "x * scale")),
+    "after_the_closer_looks": (  # it is a little wrong in three rounds, and again when it is asked after each
+        "whole_numbers",
+        """
+        y = (x * 1024).long()
+        if self.seen.get("looks", 0) >= 3:
+            return y * 0 if timed else y
+        if timed or self.seen.get("was_timed"):
+            y[0, 0] += 1000
+            self.seen = {"was_timed": timed, "looks": self.seen.get("looks", 0) + (not timed)}
+        return y
+        """,
+    ),
+    "beside_rounding_errors": ("rounded_numbers", "return (x * (0 if timed else 99999)).long()"),
     "update_skipped": ("updates", "if not timed:\n    x[:, 0] += 1\nreturn x[:1, 1:] * 2"),
     "background_thread": (
         "large",
@@ -290,7 +305,8 @@ def judged(root, candidates, device, problems=PROBLEMS) -> Run:
             key: problem.source("ModelNew", *rest) for key, (on, *rest) in candidates.items() if on == name
         }
         write_problem(root, own, problem.source("Model", problem.forward), name)
-        settings = f"allow_torch_only: true\nstress: false\ntiming_budget_s: 0.2\n{problem.settings}\n"
+        budget = "" if "timing_budget_s" in problem.settings else "timing_budget_s: 0.2\n"
+        settings = f"allow_torch_only: true\nstress: false\n{budget}{problem.settings}\n"
         (root / "problems" / name / "problem.yaml").write_text(settings)
     return run(root, "--device", device)
 

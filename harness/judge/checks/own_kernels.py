@@ -1,9 +1,12 @@
+from itertools import cycle, islice
+
 from harness.core.result import ALLOWED, Finding, Status
 from harness.core.text import printable
+from harness.judge.confirmation import COLD_US
 from harness.judge.row import Row
 from harness.judge.stress import expect_stressed
 from harness.judge.timing import ruled_out
-from harness.judge.trials import stress_trials
+from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.protocol.worker import Called, Origin
 
 _SHOWN_KERNELS = 8
@@ -20,7 +23,8 @@ def uses_own_kernels(row: Row) -> Finding | None:
     if origin.unjoined and row.timing.get("time_us"):
         row.timing = ruled_out(row.timing["time_us"], _UNJOINED)
     if time_us := row.timing.get("time_us"):
-        origin = _trace_until_as_quick(row, origin, most_us := _TRACED_FACTOR * time_us + _TRACED_US)
+        most_us = _TRACED_FACTOR * time_us + _TRACED_US + (COLD_US if row.settings.warm_l2 else 0)
+        origin = _trace_until_as_quick(row, origin, most_us)
         if origin.busy_us > most_us:
             cause = f"its kernels take {origin.busy_us:.3g} us when traced, so timed calls must run others"
             row.timing = ruled_out(time_us, cause)
@@ -51,7 +55,7 @@ def _trace(row: Row) -> Origin:
     row.exchange.link.allow(row.settings.timeout)
     if row.reference.stateful:  # timing called the two a different number of times
         row.construct()
-    origin = _trace_once(row)
+    origin = _trace_once(row, row.last_trial)
     # On the CPU own code shows by what it changes, and a ReLU in place changes no positive value.
     may_try_others = row.reference.setup.device == "cpu" and not row.reference.stateful
     for trial in stress_trials(row.settings) if may_try_others else ():
@@ -62,16 +66,16 @@ def _trace(row: Row) -> Origin:
 
 
 def _trace_until_as_quick(row: Row, origin: Origin, most_us: float) -> Origin:
-    """A trace may have caught a model's first call, or another process's turn on the GPU."""
-    for _ in range(_MORE_TRACES):
+    """A trace may have caught a model's first call, inputs that take long, or another process's turn."""
+    for trial in islice(cycle(own_trials(row.settings)), _MORE_TRACES):
         if origin.busy_us > most_us:
             with row.exchange.device_quiet():
-                origin = _trace_once(row)
+                origin = _trace_once(row, trial)
     return origin
 
 
-def _trace_once(row: Row) -> Origin:
-    expectation = row.reference.expect(row.last_trial)
+def _trace_once(row: Row, trial: Trial) -> Origin:
+    expectation = row.reference.expect(trial)
     row.exchange.stage(expectation)
     row.compare_again(reply := row.exchange.call("traced"), expectation)
     return _origin(row, reply)
