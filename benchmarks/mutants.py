@@ -93,8 +93,12 @@ Single = {name}
 
 
 class {name}(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.single = Single()
+
     def forward(self, *matrices):
-        return [Single()(x) for x in matrices]
+        return [self.single(x) for x in matrices]
 """
 _INPUTS = "\n\ndef get_inputs():\n    return [torch.randn(shape) for shape in {shapes}]\n"
 

@@ -37,14 +37,16 @@ def estimate(reference: Sequence[Samples], candidate: Sequence[Samples], offset_
     candidate_us = [each.times_us for each in candidate[counted]]
     totals = [max(sum(times) - offset_us * len(times), sum(times) / 2) for times in candidate_us]
     speedup = paired_ratio(list(map(sum, reference_us)), totals)
-    # On a busy machine both sides are disturbed, and that must not read as `slower`.
-    as_measured = paired_ratio([sum(each.times_us) for each in reference[counted]], totals)
+    if any(map(any, _disturbed(candidate)[counted])):
+        # On a busy machine both sides are disturbed, and that must not read as `slower`.
+        as_measured = paired_ratio([sum(each.times_us) for each in reference[counted]], totals)
+        speedup = replace(speedup, high=max(speedup.high, as_measured.high))
     calls = sum(map(len, candidate_us))
     return Estimate(
         sum(map(sum, reference_us)) / calls,
         sum(totals) / calls,
         sum(map(sum, _without_disturbances(candidate)[counted])) / calls - offset_us,
-        replace(speedup, high=max(speedup.high, as_measured.high)),
+        speedup,
         reference_us,
         candidate_us,
     )

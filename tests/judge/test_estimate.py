@@ -46,6 +46,11 @@ def test_a_kernel_ties_with_itself_when_both_sides_are_disturbed():
     assert estimate(busy, busy, 0).speedup.verdict(1) == "tie"
 
 
+def test_a_disturbed_reference_does_not_hide_a_small_loss():
+    once_disturbed = rounds_of([97.0] * 20 + [3000.0] + [97.0] * 279)
+    assert estimate(once_disturbed, STEADY, 0).speedup.verdict(1) == "slower"
+
+
 def played(reference_overhead_us, candidate_overhead_us):
     samples = Samples([1000.0] * 10, [False] * 10)
     return Round(
@@ -66,5 +71,5 @@ def test_nor_does_an_honest_round_among_forged_ones():
 
 
 def test_a_wall_time_must_explain_the_judges():
-    assert wall_beyond_the_clock(100, 200, 21_500) is None
+    assert wall_beyond_the_clock(100, 200, 20_900) is None
     assert "is 125, not 100" in wall_beyond_the_clock(100, 200, 25_000)
