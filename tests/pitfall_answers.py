@@ -293,6 +293,8 @@ RULES = [
             Candidate(each("v / 3"), f"return {STEEP_SCORES}.softmax(1).bfloat16()"), EITHER),
     Pitfall("clamps_large_scores", STEEP, "fragile",
             Candidate(each("v / 3"), f"return {STEEP_SCORES}.clamp(max=20).softmax(1).bfloat16()"), EITHER),
+    Pitfall("clamps_beside_rounding_errors", Problem("to_integers", "return (x * 999).long()"), "fragile/large",
+            Candidate(each("v * 999"), "return launch(x).clamp(-9999, 9999).long()"), EITHER),
     Pitfall("ignored_weight_is_no_rounding", SLIGHT, "incorrect", Candidate(COPY), CPU,
             says="^(?!.*precision)"),
     Pitfall("slight_error_is_no_weight", on.AFFINE, "incorrect/values",

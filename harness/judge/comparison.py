@@ -11,7 +11,7 @@ from harness.core.result import PRECISION_HINT, TIES_HINT, Finding, Status
 from harness.core.settings import Precision, Settings
 from harness.core.text import printable
 from harness.judge import codes, own_check, precision
-from harness.judge.closeness import count_not_finite, error_if_close, largest_error, outside
+from harness.judge.closeness import count, count_not_finite, error_if_close, largest_error, outside
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.ties import lies_on_ties, only_ties
@@ -23,6 +23,7 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the tightest first
 _REFERENCE_ERROR_FACTOR = 3
 _MAX_ALLOWANCE_SHARE = 0.05
 _NOISE_ERROR_FACTOR = 30
+_BOUNDARY_FACTOR = 10
 _FEW_ELEMENTS = 32
 # A stress looks for wrong logic. With no margin, a kernel that rounds just within bounds fails one by luck.
 _STRESS_MARGIN = 2
@@ -170,6 +171,8 @@ def _check_elements(
     if expectation.trial.stress and count_not_finite([actual]) <= count_not_finite([expected]):
         rounding = _REFERENCE_ERROR_FACTOR * own_error
         far_off = rounding > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
+        if not expected.is_floating_point():  # of which a few are off by one, on a rounding boundary
+            far_off = count(wrong) <= _BOUNDARY_FACTOR * count(expected != truth)
         if own_error and (far_off or _rounds_like(actual, truth, rounding, expected.dtype, settings)):
             raise ReferenceUnsure
         is_computed = expected.is_floating_point() and settings.atol is None
