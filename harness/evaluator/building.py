@@ -15,7 +15,10 @@ from harness.protocol.link import WorkerLink
 from harness.protocol.worker import DryCall, DryCalled
 
 # These do not depend on a GPU being there.
-_CERTAIN = ("syntax_error", "import_error", "missing_language", "deadline", "disk_limit", "process_limit")
+_CERTAIN = (
+    *("syntax_error", "import_error", "missing_language"),
+    *("deadline", "build_timeout", "disk_limit", "process_limit"),
+)
 _FROM_A_BUILD = (Status.COMPILE_ERROR, Status.SKIPPED)
 _WITHOUT_ITS_GPU = (Status.RUNTIME_ERROR, Status.CRASH, Status.TORCH_ONLY)
 
@@ -77,7 +80,9 @@ class _DryRun:
         job, worker = self._job, self._worker
         try:
             worker.await_ready()
-            self._link = link = WorkerLink(worker.channel, worker.build)
+            self._link = link = WorkerLink(
+                worker.channel, worker.build, job.candidate.problem.settings.build_timeout
+            )
             link.allow(job.candidate.problem.settings.timeout)
             loaded = link.ask("import", job.load_request(self._session))
             self._note_languages(loaded.languages)
@@ -102,6 +107,8 @@ class _DryRun:
                 self._calls[case.name] = called = link.ask("build", DryCall(job.setup(case, "meta")))
                 self._note_languages(called.languages)
             except Finding as finding:
+                if finding.reason == "build_timeout":  # it would only hold the GPU for as long again
+                    raise
                 is_never_judged = finding.reason == "exception" and job.needs_absent_gpu(self._session)
                 if finding.status not in _FROM_A_BUILD and not is_never_judged:
                     break  # the judge's worker will show whether it is real

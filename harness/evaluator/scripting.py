@@ -15,7 +15,7 @@ def run_script(job: Job, case: Case, worker: Worker, session: Session) -> dict[s
     settings = job.candidate.problem.settings
     try:
         worker.await_ready()
-        link = WorkerLink(worker.channel, worker.build)
+        link = WorkerLink(worker.channel, worker.build, job.candidate.problem.settings.build_timeout)
         link.allow(settings.timeout)
         request = RunScript(job.load_request(session), case.variables, settings.seed)
         held = link.ask("check", request).held

@@ -337,6 +337,7 @@ class Session:
         gpu = self.gpu if device == "cuda" else None
         return {
             "KERNELGAUGE_DEVICE": device,
+            "KERNELGAUGE_JOBS": str(self.jobs),
             "CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else "",
             "KERNELGAUGE_GPU_MHZ": str(gpu.clock_mhz if gpu else 0),
             "KERNELGAUGE_GPU_PIDS": " ".join(map(str, gpu.pids if gpu else ())),

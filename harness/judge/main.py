@@ -83,8 +83,8 @@ def _check_once(row: Row, counted: bool) -> Verdict:
 class _ReportingLink(WorkerLink):
     """Tells the supervisor whose turn it is, and passes build requests on to it."""
 
-    def __init__(self, worker: Channel, supervisor: Channel) -> None:
-        super().__init__(worker, self._request_build)
+    def __init__(self, worker: Channel, supervisor: Channel, compile_s: float) -> None:
+        super().__init__(worker, self._request_build, compile_s)
         self._supervisor = supervisor
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -97,6 +97,10 @@ class _ReportingLink(WorkerLink):
             self.seconds[phase] += time.monotonic() - started
         self._supervisor.send(Turn("reference"))
         return reply
+
+    def _note_compiling(self, seconds: float) -> None:
+        super()._note_compiling(seconds)
+        self._supervisor.send(Turn("worker"))  # or it would take the judge for stuck
 
     def _request_build(self, request: BuildRequest) -> BuildReply:
         self._supervisor.send(NeedsBuild(request))
@@ -240,7 +244,7 @@ def serve(fd: int) -> None:
         judge = judge or _Judge(device, ask)
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
-                link = _ReportingLink(worker, supervisor)
+                link = _ReportingLink(worker, supervisor, request.settings.build_timeout)
                 verdict = judge.answer(request, link)
             steps = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in link.seconds.items())
             verdict.log += f"Seconds in the worker: {steps}"

@@ -27,6 +27,7 @@ class Language:
     cache_variables: tuple[str, ...] = ()  # that say where it writes, and are set for each worker
     keeps_cache: bool = False  # from run to run, which is right only if its keys cover all that it reads
     compile_errors: tuple[str, ...] = ()  # the full names of the exceptions with which it refuses a kernel
+    compile_functions: tuple[str, ...] = ()  # as `module:function`; time in them counts as building
     hooks: str = ""  # `module:Class` of its Hooks, which are made in the fork server and the workers
     builds_ahead: bool = False  # its hooks compile for a GPU that is not there
     has_interpreter: bool = False  # its hooks run kernels on the CPU

@@ -19,16 +19,20 @@ class WorkerLink:
     """Raises Finding when the worker fails, dies, stalls or talks nonsense.
 
     The clock runs only while the worker does: building for it, and the caller's own work, are free.
+    So are up to `compile_s` seconds in which it says that a compiler runs inside it.
     `watchdog` is told now and then how long the worker has been silent, and may end the wait by raising.
     """
 
-    def __init__(self, channel: Channel, build: Callable[[BuildRequest], BuildReply]) -> None:
+    def __init__(
+        self, channel: Channel, build: Callable[[BuildRequest], BuildReply], compile_s: float = 0.0
+    ) -> None:
         self.phase = "import"
         self.watchdog: Callable[[float], None] | None = None
         self.failure: Failure | None = None  # the last that the worker reported
         self._channel = channel
         self._build = build
         self._builds = 0
+        self._most_compile_s, self._compiled_s = compile_s, 0.0
         self._allowed_s = self._left_s = 0.0
 
     def allow(self, seconds: float) -> None:
@@ -61,15 +65,26 @@ class WorkerLink:
     def _exchange(self, message: object, fds: Sequence[int], replies: Any) -> object:
         if self._left_s <= 0:
             raise TimeoutError
-        started = time.monotonic()
+        started = heard = time.monotonic()
         try:
             self._channel.send(message, fds, self._left_s)
             while isinstance(reply := self._receive(replies, started + self._left_s), StillRunning):
-                if time.monotonic() > started + self._left_s:
+                silent_s, heard = time.monotonic() - heard, time.monotonic()
+                if reply.is_compiling and self._most_compile_s:
+                    self._note_compiling(silent_s)
+                if heard > started + self._left_s:
                     raise TimeoutError
             return reply
         finally:
             self._left_s -= time.monotonic() - started
+
+    def _note_compiling(self, seconds: float) -> None:
+        self._left_s += seconds
+        self._compiled_s += seconds
+        if self._compiled_s > self._most_compile_s:
+            limit = f"{self._most_compile_s:g} s; the build_timeout setting allows more"
+            message = f"its kernels were not compiled within {limit}"
+            raise Finding(Status.TIMEOUT, "build_timeout", message, phase=self.phase)
 
     def _receive(self, replies: Any, deadline: float) -> object:
         since = time.monotonic()

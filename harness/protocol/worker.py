@@ -91,6 +91,8 @@ class NeedsBuild(Message):
 class StillRunning(Message):
     """The candidate's Python has moved on, so the GPU is not stuck in one kernel."""
 
+    is_compiling: bool = False
+
 
 class Failure(Message):
     """The other statuses are the judge's to give. `may_differ`: a real GPU could have changed the outcome."""

@@ -57,7 +57,7 @@ class CandidateRunner:
         self._path = ""
         self._module: CandidateModule | None = None
         self._model: Any = None
-        self._has_been_called = False
+        self._has_been_called = self._is_interpreted = False
         self._held: dict[str, Any] = {}
         self._arena: Arena | None = None
         self._timer: Timer | None = None
@@ -266,6 +266,7 @@ class CandidateRunner:
         for hooks in languages.hooks().values():
             hooks.prepare(request.interpreted)
         if request.interpreted:
+            self._is_interpreted = True
             self._fake_gpu = partial(fake_cuda, "cpu", request.capability)
         kernels.install(self._device)
 
@@ -359,7 +360,8 @@ class CandidateRunner:
 
     def _run(self, inputs: list[Any]) -> Any:
         self._has_been_called = True
-        with self._fake_gpu():
+        # torch.compile would ask the driver about the GPU that an interpreter only pretends to have.
+        with uncompiled() if self._is_interpreted else contextlib.nullcontext(), self._fake_gpu():
             return self._model(*inputs)
 
     def _receive(self, layout: Layout) -> list[Any]:

@@ -30,6 +30,10 @@ from harness.worker.tampering import watch_own_code
 
 _HOARD_SHARE = 0.15  # of the GPU's memory
 _TAMPERED = "it replaced {}, which is part of the judge; leave kernelgauge as it is"
+_MAY_COMPILE = (
+    *(messages.Load, messages.DryCall, messages.RunScript),
+    *(messages.Construct, messages.Call, messages.CallSkipping),
+)
 _TIMED = (messages.Sample, messages.Signalled, messages.SignalledNothing, messages.Wall)
 _flush_c_streams = ctypes.CDLL(None).fflush
 
@@ -80,8 +84,7 @@ class _Worker:
         while True:
             request = self._channel.receive(messages.AnyRequest)
             try:
-                may_tune = self._device == "cuda" and isinstance(request, messages.Construct | messages.Call)
-                with heartbeat(self._beat) if may_tune else contextlib.nullcontext():
+                with heartbeat(self._beat) if isinstance(request, _MAY_COMPILE) else contextlib.nullcontext():
                     reply = self._answer(request)
             except ChannelClosed:
                 raise
@@ -173,8 +176,8 @@ class _Worker:
             self._channel.send(messages.NeedsBuild(request))
             return self._channel.receive(BuildReply)
 
-    def _beat(self) -> None:
-        self._send(messages.StillRunning())
+    def _beat(self, is_compiling: bool) -> None:
+        self._send(messages.StillRunning(is_compiling))
 
     def _send(self, message: Message) -> None:
         with self._sending:

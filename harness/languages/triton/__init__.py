@@ -39,6 +39,12 @@ LANGUAGE = _Triton(
     variables=("TRITON_*",),
     cache_variables=("TRITON_CACHE_DIR", "TRITON_HOME"),
     keeps_cache=True,
+    compile_functions=(
+        "triton.compiler.compiler:compile",
+        "triton.runtime._async_compile:__exit__",
+        "torch._dynamo.convert_frame:_compile",
+        "torch._inductor.compile_fx:compile_fx_inner",  # for a backward pass, which is compiled on first use
+    ),
     hooks="harness.languages.triton.hooks:TritonHooks",
     builds_ahead=True,
     has_interpreter=True,

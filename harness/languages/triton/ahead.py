@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -12,6 +14,8 @@ import torch
 
 from harness.core.lines import as_in_ptx
 from harness.runtime.fake_gpu import SHARED_KIB, device_properties, note_guess, patched
+
+_MOST_THREADS = 8  # other candidates are built meanwhile, and each compile takes memory
 
 
 @functools.cache
@@ -126,11 +130,35 @@ def precompile(gpu: AbsentGpu) -> Iterator[None]:
         return [0.0] * 3
 
     accept_any_path()
-    with patched(driver, _active=gpu), patched(Autotuner, **untimed(compile_only)), _without_dynamo():
+    tuning = untimed(compile_only) | {"run": _compiling_side_by_side(Autotuner.run)}
+    with patched(driver, _active=gpu), patched(Autotuner, **tuning), _without_dynamo():
         try:
             yield
         finally:
             gpu.forget()
+
+
+def _compiling_side_by_side(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives an Autotuner.run that first fills the cache from threads. Errors show in the run that follows."""
+    from triton import AsyncCompileMode, JITFunction
+
+    threads, launch = min(int(os.environ.get("KERNELGAUGE_JOBS", "1")), _MOST_THREADS), JITFunction.run
+
+    def without_launch(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return launch(function, *args, **kwargs | {"warmup": True})
+
+    def run_twice(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with (
+            contextlib.suppress(Exception),
+            patched(tuner, cache=dict(tuner.cache)),
+            patched(JITFunction, run=without_launch),
+            ThreadPoolExecutor(threads) as pool,
+            AsyncCompileMode(pool, ignore_errors=True),
+        ):
+            run(tuner, *args, **kwargs)
+        return run(tuner, *args, **kwargs)
+
+    return run_twice if threads > 1 else run
 
 
 def untimed(bench: Callable[..., list[float]]) -> dict[str, Any]:
