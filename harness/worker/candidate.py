@@ -24,24 +24,21 @@ from harness.protocol.worker import Called, Layout
 from harness.runtime.arena import Arena
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.fake_gpu import fake_cuda
-from harness.runtime.laid_out import LaidOut
 from harness.runtime.models import Setup, load_module, seed_all
-from harness.runtime.signals import Signals
 from harness.runtime.storages import clone_all
-from harness.runtime.timed_inputs import TimedInputs
-from harness.runtime.timer import Timer, as_if_timed, launches_us, signal_nothing
+from harness.runtime.timer import as_if_timed
 from harness.runtime.torch_private import uncompiled
 from harness.runtime.trees import decode, describe, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, possible_state, summarise
-from harness.stats import faster_half
-from harness.worker import kernels, launch_sites, profiler, switches
+from harness.worker import kernels, profiler, switches
 from harness.worker.candidate_module import CandidateModule
 from harness.worker.data_flow import DataFlow
 from harness.worker.faults import as_failure, classify
 from harness.worker.gpu_flow import GpuDataFlow
 from harness.worker.guards import GuardedMemory, PoisonedMemory
 from harness.worker.skipping import Skipper, Spares
-from harness.worker.stock import Stock, TimedStock
+from harness.worker.stock import Stock
+from harness.worker.timed_calls import TimedCalls
 from harness.worker.weights import assign, assigned_on_creation
 
 _MAX_REPEATS = 32
@@ -60,18 +57,15 @@ class CandidateRunner:
         self._has_been_called = self._is_interpreted = False
         self._held: dict[str, Any] = {}
         self._arena: Arena | None = None
-        self._timer: Timer | None = None
-        self._timed_inputs: TimedInputs | None = None
-        self._timed_stock: TimedStock | None = None
+        self.timed = TimedCalls(device)
         self._traced = kernels.Trace()
         self._skipper: Skipper | None = None
         self._spares: list[dict[str, Any]] = []
-        self._signals: list[Signals] = []  # the last are in use
 
     @property
     def instruments(self) -> list[object]:
         """The objects whose methods make its answers."""
-        return [each for each in (self, self._arena, self._timer, self._timed_inputs) if each]
+        return [each for each in (self, self._arena, *self.timed.instruments) if each]
 
     def load(self, request: messages.Load) -> messages.Loaded:
         self._set_up(request)
@@ -97,7 +91,8 @@ class CandidateRunner:
         return messages.SelfChecked(held)
 
     def construct(self, request: messages.Construct) -> messages.Constructed:
-        self._model = self._timer = self._timed_inputs = None
+        self._model = None
+        self.timed.release()
         setup = Setup.of(request.setup)
         reference = setup.load_reference()
         given = self._receive(request.layout)[0] if request.layout else {}
@@ -127,7 +122,8 @@ class CandidateRunner:
     def release(self) -> None:
         if self._arena:
             self._arena.close()
-        self._arena = self._timer = self._timed_inputs = None
+        self._arena = None
+        self.timed.release()
 
     def call(self, request: messages.Call) -> Called:
         ways = {
@@ -191,8 +187,7 @@ class CandidateRunner:
                 break
         with contextlib.suppress(RuntimeError):  # torch.compile's graphs refuse what they have overwritten
             self._deliver_leaves(held, request.layout)
-        timed, self._timed_stock = self._timed_stock, None
-        return messages.CalledAgain(max(stock.longest, timed.count(request.new_paths) if timed else 0))
+        return messages.CalledAgain(max(stock.longest, self.timed.take_made_ahead(request.new_paths)))
 
     def read_state(self, request: messages.ReadState) -> None:
         assert self._arena
@@ -216,50 +211,8 @@ class CandidateRunner:
             torch.cuda.synchronize()
 
     def warm_up(self, request: messages.WarmUp) -> messages.WarmedUp:
-        model = LaidOut(self._model, request.dense)
-        self._timer = Timer(model, self._receive(request.layout), self._device, request.warm_l2)
-        found = self._timer.warm_up(request.restore, request.calls)
-        self._timed_stock = TimedStock()
-        empty_us = faster_half(launches_us()) if self._device == "cuda" else 1.0
-        return messages.WarmedUp(
-            found.call_us, found.host_us, empty_us, found.peak_bytes, model.has_converted
-        )
-
-    def prepare(self, request: messages.Prepare) -> None:
-        assert self._timer and self._arena
-        self._timed_inputs = TimedInputs(self._arena, request.layout, request.trees, self._timer.inputs)
-        self._timer.take_memory_back()
-
-    def sample(self, request: messages.Sample) -> messages.Sampled:
-        assert self._timer and self._timed_inputs and self._timed_stock
-        with launch_sites.not_watching():
-            times, late = self._timer.sample(self._timed_inputs, request.delay_us)
-        self._timed_stock.note(self._timed_inputs.storages)
-        if request.is_rehearsal:
-            self._timed_stock = TimedStock()
-        return messages.Sampled(times, late, self._timed_inputs.described)
-
-    def share_signals(self, fd: int) -> messages.Attached:
-        try:
-            self._signals.append(Signals(fd))
-        except DriverError as error:
-            return messages.Attached(str(error))
-        return messages.Attached()
-
-    def signal_nothing(self) -> None:
-        signal_nothing(self._signals[-1])
-
-    def call_signalled(self) -> Called:
-        assert self._timer and self._timed_inputs
-        with launch_sites.not_watching():
-            self._timer.sample_signalled(self._timed_inputs, self._signals[-1])
-        return Called(self._timed_inputs.described[0], [])
-
-    def wall(self, request: messages.Wall) -> messages.WallTime:
-        assert self._timer
-        self._timer.take_memory_back()
-        with launch_sites.not_watching():
-            return messages.WallTime(self._timer.wall(request.count))
+        assert self._arena
+        return self.timed.warm_up(request, self._model, self._receive(request.layout), self._arena)
 
     def _set_up(self, request: messages.Load) -> None:
         self._path = request.path

@@ -137,13 +137,13 @@ class _Worker:
             case messages.WarmUp():
                 return candidate.warm_up(request)
             case messages.Sample():
-                return candidate.sample(request)
+                return candidate.timed.sample(request)
             case messages.ShareSignals():
-                return candidate.share_signals(self._channel.take_fds()[0])
+                return candidate.timed.share_signals(self._channel.take_fds()[0])
             case messages.Signalled():
-                return candidate.call_signalled()
+                return candidate.timed.call_signalled()
             case messages.Wall():
-                return candidate.wall(request)
+                return candidate.timed.wall(request)
             case messages.CallAgain():
                 return candidate.call_again(request)
             case messages.CountedCall():
@@ -151,9 +151,9 @@ class _Worker:
             case messages.ReadState():
                 candidate.read_state(request)
             case messages.Prepare():
-                candidate.prepare(request)
+                candidate.timed.prepare(request)
             case messages.SignalledNothing():
-                candidate.signal_nothing()
+                candidate.timed.signal_nothing()
             case messages.SkipOwnKernels():
                 candidate.skip_own_kernels()
             case messages.Release():
