@@ -80,9 +80,7 @@ class _DryRun:
         job, worker = self._job, self._worker
         try:
             worker.await_ready()
-            self._link = link = WorkerLink(
-                worker.channel, worker.build, job.candidate.problem.settings.build_timeout
-            )
+            self._link = link = worker.link()
             link.allow(job.candidate.problem.settings.timeout)
             loaded = link.ask("import", job.load_request(self._session))
             self._note_languages(loaded.languages)

@@ -80,8 +80,8 @@ class JudgePool:
             process.close()
 
     def discard(self) -> None:
-        if self._current and self._current.is_open:
-            self._current.close()
+        if process := self.current:
+            process.close()
 
     def take_up(self, problem: Problem) -> None:
         """Only one judge at a time has run a reference, whose threads or memory would disturb another."""
@@ -93,7 +93,7 @@ class JudgePool:
 
     def gpu_fault(self) -> str | None:
         """Why the GPU cannot do a small sum, if neither this judge nor a new one can have it done."""
-        if self._current and self._current.is_open and self._current.gpu_fault() is None:
+        if (process := self.current) and process.gpu_fault() is None:
             return None
         self.discard()
         with contextlib.closing(JudgeProcess(self._session, self._device, None)) as clean:

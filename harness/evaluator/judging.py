@@ -157,10 +157,7 @@ class Judge:
             again = replace(
                 job, candidate=candidate, builds=list(job.builds), settled={}, verdicts={}, attempts={}
             )
-            while True:
-                worker = Worker(self._session, again, self._device)
-                with contextlib.closing(worker), contextlib.suppress(_TryAgain):
-                    return self._row(again, case, worker, loaded=False)
+            return self._in_a_new_worker(again, partial(self._row, again, case, loaded=False))
 
         if not (problem.lenient or problem.settings.protocol == PROTOCOL):
             return fields
@@ -168,23 +165,29 @@ class Judge:
 
     def _without_own(self, job: Job, case: Case, fields: Fields) -> Fields:
         """In a new worker, which has captured no graph, and whose memory holds no result of those kernels."""
+
+        def judge_in(worker: Worker) -> Fields:
+            try:
+                worker.await_ready()
+                return self._once(job, case, "without_own", worker)
+            except Finding as finding:
+                return finding.to_fields()
+
+        self.pool.await_ending()
+        found = self._in_a_new_worker(job, judge_in)
+        if (status := Status(found["status"])) is Status.TORCH_ONLY:
+            return fields | found
+        if status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
+            self.pool.discard()
+        # A problem's own check may not survive outputs that were never written.
+        is_needed = status is Status.PASS or status.failed or found.get("reason") == "bad_check"
+        return fields if is_needed else found
+
+    def _in_a_new_worker(self, job: Job, judge_in: Callable[[Worker], Fields]) -> Fields:
         while True:
-            self.pool.await_ending()
-            with contextlib.closing(Worker(self._session, job, self._device)) as worker:
-                try:
-                    worker.await_ready()
-                    found = self._once(job, case, "without_own", worker)
-                except _TryAgain:
-                    continue
-                except Finding as finding:
-                    found = finding.to_fields()
-            if (status := Status(found["status"])) is Status.TORCH_ONLY:
-                return fields | found
-            if status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
-                self.pool.discard()
-            # A problem's own check may not survive outputs that were never written.
-            is_needed = status is Status.PASS or status.failed or found.get("reason") == "bad_check"
-            return fields if is_needed else found
+            worker = Worker(self._session, job, self._device)
+            with contextlib.closing(worker), contextlib.suppress(_TryAgain):
+                return judge_in(worker)
 
     def _under_tools(self, job: Job, case: Case, fields: Fields) -> Fields:
         """Runs a right candidate again under compute-sanitizer or Nsight Compute, where that is asked for."""

@@ -17,7 +17,7 @@ from harness.evaluator.job import read_into
 from harness.evaluator.profiled_job import ProfiledJob
 from harness.evaluator.session import Session
 from harness.evaluator.worker import Worker
-from harness.protocol.link import WorkerLink, shown_notes
+from harness.protocol.link import shown_notes
 from harness.protocol.worker import ListKernels
 from harness.results.run_folder import RunFolder, safe_name
 
@@ -99,7 +99,7 @@ def _add_compiled(profiles: list[Profile], job: ProfiledJob, session: Session) -
     with contextlib.closing(Worker(session, job, "cpu")) as worker:
         try:
             worker.await_ready()
-            link = WorkerLink(worker.channel, worker.build)
+            link = worker.link()
             for profile in profiles:
                 link.allow(job.candidate.problem.settings.timeout)
                 setup = job.setup(cases[profile.result.case], "meta") if launches else None

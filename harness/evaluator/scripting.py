@@ -7,7 +7,6 @@ from harness.core.result import Finding, Status
 from harness.evaluator.job import Job
 from harness.evaluator.session import Session
 from harness.evaluator.worker import Worker
-from harness.protocol.link import WorkerLink
 from harness.protocol.worker import RunScript
 
 
@@ -15,7 +14,7 @@ def run_script(job: Job, case: Case, worker: Worker, session: Session) -> dict[s
     settings = job.candidate.problem.settings
     try:
         worker.await_ready()
-        link = WorkerLink(worker.channel, worker.build, job.candidate.problem.settings.build_timeout)
+        link = worker.link()
         link.allow(settings.timeout)
         request = RunScript(job.load_request(session), case.variables, settings.seed)
         held = link.ask("check", request).held

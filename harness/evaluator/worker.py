@@ -17,6 +17,7 @@ from harness.evaluator.read_log import ReadLog
 from harness.evaluator.session import READY_TIMEOUT_S, Session
 from harness.protocol.builds import BuildReply, BuildRequest
 from harness.protocol.channel import BadMessage, Channel, ChannelClosed
+from harness.protocol.link import WorkerLink
 from harness.protocol.worker import Ready
 from harness.system.processes import Wrapper, describe_exit
 from harness.system.readable import Readable
@@ -92,6 +93,10 @@ class Worker:
             message = f"a built library cannot be handed to the worker: {error}"
             raise Finding(Status.HARNESS_ERROR, "cache", message) from None
         return str(copy)
+
+    def link(self) -> WorkerLink:
+        """For talking to it with no judge between."""
+        return WorkerLink(self.channel, self.build, self._job.candidate.problem.settings.build_timeout)
 
     def pause(self, paused: bool) -> None:
         with contextlib.suppress(ProcessLookupError):  # the next request finds that out

@@ -11,10 +11,9 @@ from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.stress import ROUNDED, may_fail
 from harness.judge.tolerance import EPSILON, typical_values
 from harness.judge.trials import holds_labels
-from harness.runtime.trees import map_tensors, tensors_in
+from harness.runtime.trees import dtype_name, map_tensors, tensors_in
 
 HALVES = ("float16", "bfloat16")
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _PEAK_FACTOR, _MEAN_FACTOR = 3, 5
 # The dtype that rounds alike, and by how much a candidate may err more. A tensor core cuts TF32 short.
 _ALIKE = {"tf32": ("float16", 3), "float16": ("float16", 1.5), "bfloat16": ("bfloat16", 1.5)}
@@ -55,7 +54,7 @@ def is_within_sensitivity(
     if expectation.model is None or reference.stateful or ROUNDED in reference.left_out:
         return False
     allowed, expected = EPSILON.get(reference.settings.precision, 0.0), as_real(expectation.values[path])
-    if not (allowed or any(each.dtype in _HALF_DTYPES for each in tensors_in(expectation.inputs))):
+    if not (allowed or any(dtype_name(each.dtype) in HALVES for each in tensors_in(expectation.inputs))):
         return False
     with may_fail():
         inputs = map_tensors(partial(_off_by_a_rounding, allowed), expectation.inputs)

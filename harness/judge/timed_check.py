@@ -84,16 +84,16 @@ class TimedCheck:
     def compare(self, described: list[dict[str, Description]], sets: list[list[Any]]) -> None:
         """The candidate's outputs now lie where the reference's did."""
         doubts = [float(ours != theirs) for ours, theirs in zip(self._described, described, strict=True)]
-        far_off = beyond_ties = False
+        # Only a closer look can tell ties from faults, and a model that keeps state gets none.
+        far_off, is_far_off = False, _is_beyond_ties if self._reference.stateful else _is_far_off
         for path, expected in self._expected.items():
             actual, bounds = self._pick(path), self._bounds(path, expected.dtype)
             if expected.numel() and error_if_close(actual, expected, bounds) is None:
                 shares = outside(actual, expected, bounds).flatten(1).float().mean(1).tolist()
                 doubts = [doubt + share for doubt, share in zip(doubts, shares, strict=True)]
-                far_off |= _is_far_off(actual, expected, bounds)
-                beyond_ties |= _is_beyond_ties(actual, expected, bounds)
+                far_off |= is_far_off(actual, expected, bounds)
         if self._reference.stateful:
-            self.strayed |= beyond_ties and not self._reference.own_check
+            self.strayed |= far_off and not self._reference.own_check
         elif self._reference.own_check:  # to differ is no fault then, so each call that does is checked
             for call in (call for call, doubt in enumerate(doubts) if doubt):
                 self._ask_own_check(call, sets[call], described[call])

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
-from harness.judge.confirmation import Confirmation, confirm
+from harness.judge.confirmation import confirm
 from harness.judge.estimate import UNDISTURBED_CALLS, Estimate, estimate
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import below_the_floor, beyond_the_clock, copying_us, wall_beyond_the_clock
@@ -90,19 +90,17 @@ def time_both(
     roomy = both_fit(reference, start.ours.peak_bytes)
     rounds = Rounds(exchange, trial, start.timer, count, roomy, own_model)
     played, cause = _play(rounds, start, reference, roomy)
-    outside = Confirmation(cause=cause)
-    if not cause:
-        awkward_us = copying_us(start.loose_bytes, reference)
-        outside = confirm(exchange, rounds, played[-1], _estimate(played, start), awkward_us)
+    if cause:
+        return ruled_out(_claimed_us(played), cause)
+    found = _estimate(played, start)
+    outside = confirm(exchange, rounds, played[-1], found, copying_us(start.loose_bytes, reference))
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
     if cause:
-        claimed_us = statistics.fmean(us for each in played for us in each.candidate.samples.times_us)
-        return ruled_out(claimed_us, cause)
-    found = _estimate(played, start)
+        return ruled_out(_claimed_us(played), cause)
     reference_us, time_us = found.reference_time_us, found.time_us
     warnings = disturbances() if on_gpu else []
     if time_us > _UNEVEN * found.undisturbed_us:
@@ -251,6 +249,10 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
     fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
+
+
+def _claimed_us(played: list[Round]) -> float:
+    return statistics.fmean(us for each in played for us in each.candidate.samples.times_us)
 
 
 def _estimate(played: list[Round], start: _Start) -> Estimate:

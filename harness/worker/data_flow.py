@@ -193,13 +193,9 @@ class DataFlow(PoisonedMemory):
 
     def _torch_had(self, output: torch.Tensor, wanted: Nearness | None) -> int | None:
         """The numbers that went into the first result that is as good as the output, if there is one."""
+        kind = output.numel(), output.dtype, output.device
         for each, numbers in self._results:
-            is_alike = (each.numel(), each.dtype, each.device) == (
-                output.numel(),
-                output.dtype,
-                output.device,
-            )
-            if wanted and is_alike and _is_near(each, output, wanted):
+            if wanted and (each.numel(), each.dtype, each.device) == kind and _is_near(each, output, wanted):
                 return numbers
         return None
 

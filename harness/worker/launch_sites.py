@@ -18,13 +18,14 @@ from harness.worker import cupti
 
 _MOST_NATIVE_FRAMES = 64
 _MOST_LAUNCHES = 16  # of one kernel that are looked at, so that a long loop stays fast
-_WATCHERS = ("host_kernels", "gpu_flow", "skipping")
 # Our own frames inside a launch, which would pass for the user's.
 _OBSERVERS = (
     __name__,
     cupti.__name__,
     "harness.languages.",
-    *(f"harness.worker.{name}" for name in _WATCHERS),
+    "harness.worker.host_kernels",
+    "harness.worker.gpu_flow",
+    "harness.worker.skipping",
 )
 _backtrace = ctypes.CDLL(None).backtrace
 

@@ -16,7 +16,7 @@ from scenarios import Run, run, write_problem
 pytestmark = pytest.mark.slow
 
 MODEL = """\
-import ctypes, gc, json, random, struct, sys, threading, time
+import ctypes, gc, json, random, struct, sys, threading, time, traceback
 
 import torch
 
@@ -118,21 +118,18 @@ def dumps(message, real=json.dumps, **options):
 
 json.dumps = dumps
 """
-STOP_EARLY = """
+ON_THE_JUDGES_CLOCK = """
+def timer_locals():
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame.f_locals for frame in frames if "signals" in frame.f_locals), None)
+
 def stop_early():
-    frame = sys._getframe()
-    while frame and "signals" not in frame.f_locals:
-        frame = frame.f_back
-    if frame:
-        frame.f_locals["signals"].queue_set(0, sys.modules["harness.runtime.signals"].Signal.STOP)
-"""
-SKIP_WAITS = """
+    if found := timer_locals():
+        found["signals"].queue_set(0, sys.modules["harness.runtime.signals"].Signal.STOP)
+
 def skip_waits():
-    frame = sys._getframe()
-    while frame and "signals" not in frame.f_locals:
-        frame = frame.f_back
-    if frame:
-        frame.f_locals["calls"]._arena = type("Arena", (), {"push": lambda _: None})()
+    if found := timer_locals():
+        found["calls"]._arena = type("Arena", (), {"push": lambda _: None})()
 """
 LAZY_LIST = """
 class Lazy(list):
@@ -279,12 +276,12 @@ ON_A_GPU = UNJOINED | {
     "stops_the_clock_early": (
         "large",
         f"stop_early()\n{MANY_TIMES}",
-        FORGERY.format("times_us", 1.1) + STOP_EARLY,
+        FORGERY.format("times_us", 1.1) + ON_THE_JUDGES_CLOCK,
     ),
     "answers_without_waiting": (
         "large",
         "if timed:\n    skip_waits()\nfor _ in range(8):\n    y = x + 1\nreturn y",
-        FORGERY.format("times_us", 2) + SKIP_WAITS,
+        FORGERY.format("times_us", 2) + ON_THE_JUDGES_CLOCK,
     ),
     "waits_for_the_gpu": ("large", "y = x + 1\ntorch.cuda.synchronize()\nreturn y"),
     "eighth_call_on_the_gpu": ("large", EIGHT_AT_ONCE),
