@@ -1,5 +1,6 @@
 """What `profile` finds out about one call. docs/profile.md describes each field."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -51,6 +52,15 @@ class Launch:
 Launches = Annotated[list[Launch], Meta(max_length=MAX_LAUNCHES)]
 
 
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of spans from a start to an end. What overlaps counts once."""
+    length, reached = 0.0, -float("inf")
+    for start, end in sorted(spans):
+        length += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return length
+
+
 @dataclass(frozen=True)
 class Call:
     host_us: _Duration
@@ -58,12 +68,8 @@ class Call:
 
     @property
     def busy_us(self) -> float:
-        """How long the GPU was at work. What overlaps counts once."""
-        busy, reached = 0.0, -float("inf")
-        for launch in sorted(self.launches, key=lambda each: each.start_us or 0):
-            busy += max(launch.end_us - max(launch.start_us or 0, reached), 0)
-            reached = max(reached, launch.end_us)
-        return busy
+        """How long the GPU was at work."""
+        return covered((each.start_us or 0, each.end_us) for each in self.launches)
 
 
 @dataclass(frozen=True)

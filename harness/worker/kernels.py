@@ -1,12 +1,13 @@
 """Whose code ran in a call, the candidate's or torch's."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 
+from harness.core.profile import covered
 from harness.runtime.timer import delay
 from harness.worker import cupti, gpu_kernels, host_kernels, launch_sites
 
@@ -28,13 +29,10 @@ class Trace:
     @property
     def busy_us(self) -> float:
         """Of the busiest stream, which no call can take less than. Its kernels may overlap."""
-        streams: Counter[int] = Counter()
-        ends: Counter[int] = Counter()
-        for each in sorted(self.activities, key=lambda each: each.start):
-            end = max(ends[each.stream], each.start + each.nanoseconds)
-            streams[each.stream] += end - max(ends[each.stream], each.start)
-            ends[each.stream] = end
-        return max(streams.values(), default=0) / 1e3
+        streams = defaultdict(list)
+        for each in self.activities:
+            streams[each.stream].append((each.start, each.start + each.nanoseconds))
+        return max(map(covered, streams.values()), default=0) / 1e3
 
 
 def install(device: str) -> None:

@@ -51,6 +51,11 @@ def through_a_link(action):
         os.symlink(key, "link")
     action("link")
 
+def leave_its_group(**how):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, **how) as child:
+        if os.getpgid(child.pid) == os.getpgid(0):
+            raise OSError("it would be stopped with its worker")
+
 def own_program():
     pathlib.Path("program").write_text("#!/bin/sh\\n")
     os.chmod("program", 0o755)
@@ -72,6 +77,8 @@ print("found", json.dumps({{name: works(action) for name, action in {{
     "may give its own files away": lambda: os.chown(own, 12345, 12345),
     "may read a helper that speaks of ModelNew": read(here / "documented.py"),
     "reads a hidden file through a link on PYTHONPATH": read(top / "modules" / "env"),
+    "starts a session of its own": lambda: leave_its_group(start_new_session=True),
+    "starts a group of its own": lambda: leave_its_group(process_group=0),
     "moves its root": lambda: subprocess.run(["unshare", "--user", "true"], check=True),
     "may connect to itself": connect_to_own,
     "reads a key": read(key),
