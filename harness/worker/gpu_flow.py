@@ -48,13 +48,13 @@ class GpuDataFlow(DataFlow):
         finally:
             recorder.stop()
         ran = Counter(each.kernel for each in self._ran if each.kernel)
-        unwatched = set(filter(_may_compute, ran - self._watched))
+        unwatched = set(ran - self._watched)
         own = self._own_among(unwatched)
         followed, traced = (
             Counter((each.kernel, each.shape) for each in activities if each.kernel in own)
             for activities in (self._ran, self._traced)
         )
-        self.is_doubtful = bool(unwatched - own) or followed != traced
+        self.is_doubtful = any(map(_may_compute, unwatched - own)) or followed != traced
 
     def run_aten(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._watching():
