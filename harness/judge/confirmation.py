@@ -3,11 +3,13 @@
 import math
 import statistics
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from harness.judge.estimate import Estimate
 from harness.judge.exchange import Exchange
 from harness.judge.rounds import Round, Rounds
+from harness.stats import Ratio
 
 _SLACK_SHARE = 0.03
 _SMALL_SHARE, _SMALL_US = 0.15, 4
@@ -21,6 +23,13 @@ class Confirmation(NamedTuple):
     time_us: float | None = None
     slack_us: float = 0.0
     cause: str | None = None
+    is_late: bool = False  # then the judge's clock also counts our own host time, of unknown length
+
+    def corrected(self, speedup: Ratio, claimed_us: float) -> Ratio:
+        """For late calls the truth may be as claimed. Only the interval's upper end allows for that."""
+        assert self.time_us
+        lowered = speedup.times(claimed_us / self.time_us).widened(math.log1p(self.slack_us / self.time_us))
+        return replace(lowered, high=max(lowered.high, speedup.high)) if self.is_late else lowered
 
 
 def confirm(
@@ -38,7 +47,8 @@ def confirm(
     claimed_us, growth = found.time_us, 1.0
     if exchange.reference.stateful:  # its calls may get longer, as when a cache fills, and these come last
         growth = max(statistics.median_low(last.reference.samples.times_us[-3:]) / found.reference_time_us, 1)
-    copy_us = rounds.copy_us(is_late=2 * sum(last.candidate.samples.late) > last.calls)
+    is_late = 2 * sum(last.candidate.samples.late) > last.calls
+    copy_us = rounds.copy_us(is_late)
     slack_us = _SLACK_SHARE * (claimed_us + copy_us) + min(_SMALL_SHARE * claimed_us, _SMALL_US)
     if exchange.reference.settings.warm_l2:
         slack_us += _COLD_SHARE * claimed_us + COLD_US
@@ -52,4 +62,4 @@ def confirm(
             break
     if math.isinf(least_us):
         return Confirmation(cause="its outputs were not there when the judge's clock stopped")
-    return Confirmation(least_us, slack_us)
+    return Confirmation(least_us, slack_us, is_late=is_late)

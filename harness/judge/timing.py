@@ -134,8 +134,7 @@ def time_both(
             warnings.append(
                 f"its own events read {time_us:,.1f} us, but the judge's clock reads more and counts"
             )
-            speedup, time_us = speedup.times(time_us / outside.time_us), outside.time_us
-            speedup = speedup.widened(math.log1p(outside.slack_us / time_us))
+            speedup, time_us = outside.corrected(speedup, time_us), outside.time_us
         fields = rates(reference, trial, formulas, time_us, wall_us)
         if reference.settings.precision != "native":
             lowered_us = lowered_time_us(reference, reference.expect(trial), _delays_us(start)[1])

@@ -2,10 +2,12 @@
 
 import pytest
 
+from harness.judge.confirmation import Confirmation
 from harness.judge.estimate import estimate
 from harness.judge.false_times import beyond_the_clock, wall_beyond_the_clock
 from harness.judge.rounds import Round, Side
 from harness.runtime.timer import Samples
+from harness.stats import Ratio
 
 
 def rounds_of(times, late=()):
@@ -68,6 +70,13 @@ def test_a_round_in_which_the_reference_was_held_up_does_not():
 
 def test_nor_does_an_honest_round_among_forged_ones():
     assert "500 us longer" in beyond_the_clock([played(2000, 2000)] * 15, 500, 0)
+
+
+@pytest.mark.parametrize(("is_late", "verdict"), [(True, "tie"), (False, "slower")])
+def test_a_call_that_waits_is_not_called_slower_for_the_judges_own_overhead(is_late, verdict):
+    speedup = Confirmation(62, 5, is_late=is_late).corrected(Ratio(50 / 36, 1.37, 1.41), 36)
+    assert (speedup.value, speedup.verdict(1)) == (pytest.approx(50 / 62), verdict)
+    assert speedup.low < speedup.value
 
 
 def test_a_wall_time_must_explain_the_judges():
