@@ -191,10 +191,13 @@ def descendants(pid: int) -> set[int]:
 
 
 def eventually(condition: Callable[[], object], patience_s: float = PATIENCE_S) -> bool:
+    """True once the condition has held. It is not asked again, since it may hold only now and then."""
     deadline = time.monotonic() + patience_s
-    while not condition() and time.monotonic() < deadline:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(0.05)
-    return bool(condition())
+    return True
 
 
 def stored_rows(folder: Path) -> list[Row]:
