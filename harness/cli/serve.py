@@ -16,13 +16,15 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 
 @click.command(context_settings={"show_default": True})
 @click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Where to listen.")
-@click.option("--port", default=8177, type=click.IntRange(0, 65535), metavar="N", help="0 takes a free one.")
+@click.option(
+    "--port", default=8177, type=click.IntRange(0, 65535), metavar="N", help="The port, or 0 for any."
+)
 @click.option(
     "--state",
     default="results/service",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Keeps the jobs between starts.",
+    help="The folder that keeps the jobs between starts.",
 )
 @click.option(
     "--token-file",
@@ -31,21 +33,29 @@ _POSITIVE = click.FloatRange(0, min_open=True)
     help="Holds the token or its hash. Default: $KERNELGAUGE_TOKEN, else one is made in the state folder.",
 )
 @click.option(
-    "--max-queue", default=10_000, type=click.IntRange(1), metavar="N", help="Jobs that have not ended."
+    "--max-queue", default=10_000, type=click.IntRange(1), metavar="N", help="How many jobs may be open."
 )
-@click.option("--max-timeout", default=300, type=_POSITIVE, metavar="SECONDS", help="That a job may ask for.")
-@click.option("--keep-hours", default=24, type=_POSITIVE, metavar="HOURS", help="From a job's end to expiry.")
+@click.option(
+    "--max-timeout",
+    default=300,
+    type=_POSITIVE,
+    metavar="SECONDS",
+    help="The longest timeout that a job may ask for.",
+)
+@click.option(
+    "--keep-hours", default=24, type=_POSITIVE, metavar="HOURS", help="How long an ended job is kept."
+)
 @click.option("--allow-unconfined", is_flag=True, help="Start even if submitted code cannot be confined.")
 @config_option
 @device_option
 @ray_option
-@click.option("--timeout", metavar="SECONDS", help="For jobs that name none.")
+@click.option("--timeout", metavar="SECONDS", help="The timeout of jobs that name none.")
 @click.option("-j", "--jobs", metavar="N", help="How many builds run at once. Default: one a core.")
 def serve(**options: Any) -> None:
     """Judge sources that are sent over HTTP.
 
     Every request needs the token, and whoever has the token can run code on this machine. Accepted jobs
-    survive a restart. docs/service.md has the routes and the limits.
+    survive a restart. docs/service.md has the routes.
     """
     if missing := [name for name in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(name)]:
         hint = "In kernelgauge's checkout, run: pip install '.[serve]'"

@@ -1,4 +1,4 @@
-"""What the service accepts. docs/service.md states these."""
+"""What the service accepts."""
 
 from dataclasses import dataclass
 

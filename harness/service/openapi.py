@@ -7,7 +7,7 @@ import msgspec
 from harness.core.settings import RUN_WIDE, TYPES
 from harness.core.version import __version__
 from harness.service import messages
-from harness.service.limits import MAX_BODY_BYTES, MAX_IDS, MAX_WAIT_S, Limits
+from harness.service.limits import MAX_BATCH, MAX_BODY_BYTES, MAX_IDS, MAX_WAIT_S, Limits
 
 Schema = dict[str, Any]
 
@@ -29,6 +29,17 @@ _ERRORS = {
     429: "The queue is full, or too many requests wait. Send it again after Retry-After seconds",
     503: "The disk fails, or the queue is full and nothing can be judged. See Retry-After",
 }
+_DESCRIPTIONS = {
+    "Submit job": "Takes one job, and answers with 200 if it has ended, or else with 202.",
+    "Submit batch": f'Takes `{{"jobs": [...]}}` with up to {MAX_BATCH} jobs, and accepts all or none.',
+    "Poll jobs": 'Takes `{"ids": [...]}`, and gives the ended `jobs` and the `unknown` ids.',
+    "Get job": "Gives the job.",
+    "Cancel job": "Kills the job's worker. Its rows are `skipped`, with the reason `cancelled`.",
+    "Get log": "Gives the last part of an ended job's log.",
+    "Get health": "Gives the queue, the judges and the machine, or 503 while nothing can be judged.",
+    "Get metrics": "Gives metrics for Prometheus.",
+    "Get OpenAPI": "Gives every route, field and limit as OpenAPI 3.1.",
+}
 _ID = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
 _WAIT = {
     "name": "wait",
@@ -46,14 +57,11 @@ def describe(limits: Limits) -> Schema:
         return {200: _json("Ended", schema), 202: _json("Accepted, and not ended yet", schema)}
 
     health = {200: _json("Judging", _named("Health")), 503: _json("Not judging", _named("Health"))}
+    polling = {200: _json("Those that ended", polled)}
     paths = {
         "/v1/jobs": {"post": _route("Submit job", accepted(job), refusals, [_WAIT], _named("Task"))},
         "/v1/batches": {"post": _route("Submit batch", accepted(jobs), refusals, [_WAIT], batch)},
-        "/v1/poll": {
-            "post": _route(
-                "Poll jobs", {200: _json("Those that ended", polled)}, (400, 408, 413, 429), [_WAIT], ids
-            )
-        },
+        "/v1/poll": {"post": _route("Poll jobs", polling, (400, 408, 413, 429), [_WAIT], ids)},
         "/v1/jobs/{id}": {
             "get": _route("Get job", {200: _json("The job", job)}, (400, 404, 429), [_ID, _WAIT]),
             "delete": _route("Cancel job", {200: _json("The job, ended", job)}, (400, 404, 503), [_ID]),
@@ -99,6 +107,7 @@ def _route(
     answers = answers | {code: _json(_ERRORS[code], _named("Error")) for code in (401, *refusals)}
     return {
         "summary": summary,
+        "description": _DESCRIPTIONS[summary],
         "operationId": summary.lower().replace(" ", "_"),  # a method's name in generated clients
         "parameters": parameters or [],
         "responses": {str(code): answers[code] for code in sorted(answers)},
