@@ -24,7 +24,21 @@ def _percent(_: click.Context, option: click.Parameter, text: str | None) -> flo
     return float(match[1])
 
 
-@click.command()
+_FIELDS = """\
+With --json, each row has these fields. What is unknown is null.
+
+\b
+problem, solution, case  the row's key
+change                   newly_failing, fixed, status_changed, added, removed or same_status
+time_ratio               B's time over A's, from time_ratio_low to time_ratio_high
+verdict                  faster, slower or tie
+regression               true or false, where --fail-on-regression checked the row
+
+It also has status, time_us, speedup, device_name, versions and method, each with _a and with _b.
+"""
+
+
+@click.command(epilog=_FIELDS)
 @click.argument("a", type=click.Path(path_type=Path))
 @click.argument("b", type=click.Path(path_type=Path))
 @click.option(

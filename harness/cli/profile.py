@@ -12,8 +12,24 @@ from harness.cli.output import emit, make_console, say, shorten
 if TYPE_CHECKING:
     from harness.core.profile import Profile
 
+_FIELDS = """\
+With --json, and in profile.jsonl, each case has a result's fields and these. What is not known is null.
 
-@click.command()
+\b
+kernels            for each launch: name, kind, symbol, own, start_us, time_us, stream, grid,
+                   block, registers, local_bytes, static_shared_bytes, dynamic_shared_bytes,
+                   and a copy's moved_bytes
+busy_us            how long the GPU worked; what overlaps counts once
+diagnosis          bound, near_ceiling, why and hints; it knows more than the result's `bound`
+counters           for each launch under --ncu: name, symbol, time_us, memory_percent,
+                   compute_percent, dram_percent, dram_bytes, l1_hit_percent, l2_hit_percent,
+                   occupancy_percent, occupancy_limit_percent and main_stall
+trace, ncu_report  paths
+notes              what is missing, and why
+"""
+
+
+@click.command(epilog=_FIELDS)
 @click.argument("targets", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
 @click.option("--ncu", is_flag=True, help="Add Nsight Compute's main counters, and keep its report.")
 @judging_options

@@ -10,8 +10,25 @@ from harness.cli.options import json_option, read_tree, scoring_options
 from harness.cli.output import emit, make_console, say, shorten, warn
 from harness.core.errors import UsageError
 
+_FIELDS = """\
+With --json, each level of each run has these fields.
 
-@click.command()
+\b
+run, level, case             what is scored
+problems, samples, unjudged  how many there are
+missing                      the problems that have no sample 0
+against                      the baseline of the speedups
+differences                  how often the two rules disagree, by cause
+lenient, strict              the scores under that rule
+
+Where samples were not judged, a rule's shares are the low ends and `at_most` has the high ends. Its
+`leaderboard` and `all_levels` give the run's `rank`, `ranked_by`, `problems` and `scores`, each of which has
+a `value`, a `low` and a `high`. Their `versus` has each paired test: `run`, `score`, `wins`, `losses`,
+`p_value` and `differs`.
+"""
+
+
+@click.command(epilog=_FIELDS)
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path))
 @click.option(
     "--export",

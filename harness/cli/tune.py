@@ -18,8 +18,22 @@ from harness.cli.output import INTERRUPTED, say, shorten, warn
 if TYPE_CHECKING:
     from harness.tuning.tuner import Tuner
 
+_FIELDS = """\
+With --json, each point has these fields, and the winner comes first.
 
-@click.command()
+\b
+problem, solution        as in its rows, such as mine[BLOCK=128,WARPS=4]
+point                    its values
+status, reason, message  those of its first row that failed or was not scored and timed
+time_us, speedup         geometric means over the cases, or null if it cannot win
+winner                   whether it won
+remeasured               whether all its rows come from the second measurement
+best_for                 the cases for which it is the best
+results                  its rows
+"""
+
+
+@click.command(epilog=_FIELDS)
 @click.argument("targets", nargs=-1, metavar="[REFERENCE] SOLUTION")
 @click.option(
     "--grid",

@@ -9,8 +9,20 @@ import click
 from harness.cli.options import json_option, judging_options, read_flags
 from harness.cli.output import INTERRUPTED, program, say, shorten
 
+_FIELDS = """\
+With --json, a save's rows are printed together. Each has a result's fields, and these:
 
-@click.command()
+\b
+save, save_file       the save's number, and the copy of its file
+save_rows             how many rows the save has
+vs_last, vs_best      null, or the earlier `save`, the `verdict`, and the `speedup` over it
+                      with `speedup_low` and `speedup_high`
+best_save, best_file  the best save now, this one included, or null
+prepare_s, total_s    seconds until the save was built, and until its last row
+"""
+
+
+@click.command(epilog=_FIELDS)
 @click.argument("paths", nargs=-1, required=True, metavar="[REFERENCE] SOLUTION")
 @judging_options
 @json_option

@@ -1,4 +1,4 @@
-"""What `profile` finds out about one call. docs/profile.md describes each field."""
+"""What `profile` finds out about one call. `profile --help` lists its JSON fields."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

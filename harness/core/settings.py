@@ -1,7 +1,7 @@
 """Every setting: its type, bounds, default and description.
 
 Validation, docs/settings.md, configs/default.yaml and the service's OpenAPI schema all come from this model.
-After a change, run `python -m harness.config.describe` to write the two files again.
+After a change, run `python docs/generate.py` to write the two files again.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Makes one call of a forward and a backward pass. docs/backward.md has the rules.
+"""Makes one call of a forward and a backward pass. docs/problems.md has the rules.
 
 The call's last argument is a Plan, so upstream gradients travel, and are guarded, as any input is.
 """

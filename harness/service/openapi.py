@@ -25,7 +25,7 @@ _ERRORS = {
     404: "The job is unknown, or has expired",
     408: "The body came too slowly",
     409: "The key belongs to a job with other contents",
-    413: f"A source or a list is over its limit, or the body is over {MAX_BODY_BYTES} bytes",
+    413: f"A source or a list is over its limit, or the body is over {MAX_BODY_BYTES // 2**20} MiB",
     429: "The queue is full, or too many requests wait. Send it again after Retry-After seconds",
     503: "The disk fails, or the queue is full and nothing can be judged. See Retry-After",
 }

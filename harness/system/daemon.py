@@ -1,4 +1,4 @@
-"""Keeps a warm fork server for the user's next commands. docs/daemon.md says what that promises.
+"""Keeps a warm fork server for the user's next commands. docs/commands.md says what that promises.
 
 A daemon is a copy of a command's fork server, made before that has served anything. It only waits on a
 socket, and forks a new fork server for each command that connects. The socket's name stands for all that a

@@ -9,16 +9,10 @@ import pytest
 from scenarios import CHECKOUT
 
 from harness.config import SETTING_NAMES, check_settings, read_config
-from harness.config.describe import generated_files
 from harness.core.errors import UsageError
 from harness.core.settings import RUN_WIDE, Settings
 from harness.service.limits import Limits
 from harness.service.openapi import describe
-
-
-def test_the_manual_and_the_default_config_are_current():
-    for path, text in generated_files(CHECKOUT).items():
-        assert path.read_text() == text, "run `python -m harness.config.describe`"
 
 
 def test_the_default_config_holds_every_default():
