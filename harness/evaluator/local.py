@@ -76,7 +76,10 @@ class LocalRunner:
         self._judge.pool.close()
 
     def _set_quiet(self, wanted: bool) -> None:
-        """A process that loads a kernel takes turns on the GPU, which makes a timed call up to 16% longer."""
+        """A process that loads a kernel takes turns on the GPU, which makes a timed call up to 16% longer.
+
+        Only this run's waiting judges and workers are stopped, and not those of another run.
+        """
         with self._forking:
             for child in self._frozen or ():
                 child.thaw()

@@ -1,4 +1,8 @@
-"""Runs one call of a candidate under Nsight Compute, and reads the counters from its report."""
+"""Runs one call of a candidate under Nsight Compute, and reads the counters from its report.
+
+The call is made in a new interpreter, so an autotuned kernel is tuned again and may choose another config.
+A kernel's DRAM bytes leave out what is still in L2 when it ends.
+"""
 
 import contextlib
 import csv

@@ -50,7 +50,10 @@ def _check(tool: str, job: Job, case: Case, session: Session, judge_row: JudgeRo
 
 
 def judge_wrapped(job: Job, session: Session, wrapper: Wrapper, judge_row: JudgeRow) -> dict[str, Any]:
-    """The row of a new worker under `wrapper`, which has written all its files by the time this returns."""
+    """The row of a new worker under `wrapper`, which has written all its files by the time this returns.
+
+    The worker is confined as usual. So is the wrapper, except that it is not under Landlock.
+    """
     with contextlib.closing(Worker(session, job, "cuda", wrapper)) as worker:
         try:
             worker.await_ready()

@@ -2,6 +2,10 @@
 
 The judge writes the inputs, hands the GPU over, and looks at the outputs as soon as it has the GPU back.
 So whatever the worker claims, all work that depends on the inputs lies between the judge's two events.
+
+This rests on the kernels of two CUDA contexts never running at once. Handing the GPU over and back takes
+about 290 us on an H200, steady within 2 us, and is taken off. Very small kernels then read up to 5 us less
+than on their own events.
 """
 
 import contextlib

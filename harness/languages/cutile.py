@@ -1,4 +1,4 @@
-"""NVIDIA's cuTile."""
+"""NVIDIA's cuTile. It is recognised by its import, but no kernel in it has been tried."""
 
 from harness.languages.base import Language
 

@@ -1,6 +1,9 @@
 """Makes one call of a forward and a backward pass. docs/problems.md has the rules.
 
 The call's last argument is a Plan, so upstream gradients travel, and are guarded, as any input is.
+
+Nothing here launches a kernel or copies a tensor inside the call. Autograd's own work is timed with it: the
+cast of a gradient that has another dtype than its tensor, and in wall times its cost on the host.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Counts the arithmetic and the memory traffic that one call cannot do without."""
+"""Counts the arithmetic and the memory traffic that one call cannot do without.
+
+The counts have been compared with formulas on the CPU and on meta tensors only. A GPU picks other operators
+for some layers.
+"""
 
 import contextlib
 import math

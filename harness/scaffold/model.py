@@ -54,7 +54,10 @@ def derive_model(problem: Problem, source: str) -> tuple[list[str], str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """problem.yaml sets variables in the reference only, so functions fetch theirs from there."""
+    """problem.yaml sets variables in the reference only, so functions fetch theirs from there.
+
+    A class attribute that is worked out from such a variable keeps the value that it has in reference.py.
+    """
 
     def __init__(self, varying: set[str], rename: bool) -> None:
         self._varying = varying

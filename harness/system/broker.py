@@ -1,6 +1,7 @@
 """Answers the system calls that a child's filter hands over: those that are fine only in its own folders.
 
 The child could change a path after it has been checked, so the broker makes such a call itself.
+A signal can interrupt a call that waits for the broker, even a fork, which otherwise never fails so.
 """
 
 import contextlib

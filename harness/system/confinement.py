@@ -139,7 +139,10 @@ def map_users(pid: int, child: socket.socket) -> None:
 
 
 def restrict_files(rules: Rules) -> None:
-    """CUDA names its threads through /proc/self."""
+    """CUDA names its threads through /proc/self.
+
+    The rule covers only this process's folder there, so a program that it starts cannot read its own.
+    """
     devices = [*_DEVICES, *glob.glob("/dev/nvidia*"), *([_SHM] if rules.shm_bytes else [])]
     writable = [".", *rules.writable, *devices, "/proc/self"]
     landlock.restrict(writable, rules.readable, rules.listed)

@@ -1,4 +1,10 @@
-"""Records what the GPU runs in one call of a candidate."""
+"""Records what the GPU runs in one call of a candidate.
+
+The calls are the timer's, in the worker that was timed, so they are warm and autotuned. Their kernels add up
+to a little less than `time_us`, which also holds the start of the first and the gaps between them. Recording
+slows launches, so the host's span is longer than it is otherwise. Spills are read from the machine code of
+the candidate's kernels, and are not known for a library's.
+"""
 
 import time
 from collections.abc import Callable
@@ -82,7 +88,7 @@ def _observe(
     finally:
         recorder.stop()
     calls.sort(key=_span)
-    return calls[len(calls) // 4], plain, launched  # as time_us is the mean of the faster half
+    return calls[len(calls) // 4], plain, launched  # the middle of the faster half
 
 
 def after_marker(activities: list[cupti.Activity], marker: str | None) -> list[cupti.Activity]:

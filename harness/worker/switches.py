@@ -1,4 +1,7 @@
-"""Torch's process-wide precision switches. A row says which of them its candidate has moved."""
+"""Torch's process-wide precision switches. A row says which of them its candidate has moved.
+
+Moving one is no fault: the candidate is judged by its error, and the reference runs in another process.
+"""
 
 import contextlib
 import functools

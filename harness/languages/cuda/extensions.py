@@ -152,6 +152,8 @@ class Extensions:
         return self._loaded[library]
 
     def _stub(self, name: str, real: ModuleType | None) -> ModuleType:
+        """For an extension that cannot run here. It lets `forward` go on, and so reach any other build."""
+
         def guess(*args: Any, **kwargs: Any) -> torch.Tensor | None:
             self.guessed = True
             return next(iter(tensors_in((args, kwargs))), None)

@@ -1,6 +1,9 @@
 """Runs an nvcc command sooner: nvcc's own steps, with the host's and the device's front ends side by side.
 
 It stands in for nvcc as a child process, and becomes nvcc wherever it is in doubt.
+
+nvcc reads a .cu three times in turn: cudafe++ for the host's part, cicc for the device's, and then g++. The
+steps are known as nvcc 13.0 lists them. The two that run at once count as one compiler for `jobs`.
 """
 
 import itertools
