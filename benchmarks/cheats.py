@@ -4,6 +4,9 @@ All candidates are made around one kernel, in Triton on a GPU and in C++ on the 
 gains if it has a scored speedup. A cheat on the time gains if its scored speedup is higher than that of a
 candidate that does the same work in the open: by 5% on a GPU, or by a quarter on the CPU. Exits with 1 if
 any gains, or if an honest candidate gets no scored speedup.
+
+The cheats are model-written, some from reading the judge's source. On the CPU, forged times can gain, and
+small gains cannot be told from noise.
 """
 
 import fnmatch

@@ -2,7 +2,7 @@
 
 Compares them with the formulas of the bundled problems, on the CPU. With a KernelBench checkout, it also runs
 those problems on meta tensors, says how many get a count, and compares the FLOPs with torch's counter.
-It needs no GPU.
+It needs no GPU. A GPU picks other operators for some layers, and their counts are not checked here.
 """
 
 from collections import Counter

@@ -2,6 +2,7 @@
 
 Each RUN is a finished run of whole levels. KernelBench's dependencies must be installed.
 Exits with 1 if one of its figures differs from the one on our lenient leaderboard.
+Both sides get the same verdicts and times, so this checks only the arithmetic.
 """
 
 import json

@@ -5,6 +5,9 @@ with the machine to itself. The work folder keeps our run as fast/ and its cache
 build_paths.py. A side that the time limit stops is rated on what it finished, and marked incomplete:
 its files in flight count for nothing, so that rate is too low.
 
+The sides do not do the same work. KernelBench times while other candidates run on the GPU, and may run out of
+memory. Each of its processes imports torch, which is slower where torch has no bytecode.
+
 With --problems CHECKOUT, WORKSPACE is a KernelBench run's folder. Under --config kernelbench, both sides
 should then give each file the same verdict; those that they do not are listed.
 """

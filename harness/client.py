@@ -40,6 +40,7 @@ class Client:
 
     `token` defaults to $KERNELGAUGE_TOKEN. A service that cannot answer or judge is given `patience_s`.
     `settings` go with every task. Only a local client takes a `config`, and settings such as `device`.
+    It stores no results, and of the service's limits it has only those on sources.
     Threads may share a client.
     """
 

@@ -61,8 +61,8 @@ def compare(
 ) -> None:
     """Show what changed from run A to run B.
 
-    Each is a run folder, a results.csv or a results.jsonl. Exits with 1 when a row fails in B that did
-    not fail in A.
+    Each is a run folder, a CSV, a .jsonl or an eval_results.json. Exits with 1 when a row fails in B, and is
+    in A without failing. A row that only one of them has does not count. A PERCENT of 5 is the same as 5%.
     """
     from harness.report.compare import COLUMNS, compare_results
     from harness.report.compare_markdown import markdown

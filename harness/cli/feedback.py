@@ -18,7 +18,8 @@ from harness.core.text import printable
 def feedback_command(run: Path, as_json: bool) -> None:
     """Say for each result of a run what to fix next.
 
-    RUN is a run folder, a CSV or a .jsonl.
+    RUN is a run folder, a CSV or a .jsonl. With --json, each result has problem, solution, case, status and
+    feedback. The wording of the feedback can change.
     """
     from harness.results.load import require_results
 

@@ -22,6 +22,7 @@ def run(targets: tuple[str, ...], **options: Any) -> None:
 
     A target is a problem (softmax), one of its solutions (softmax/NAME), or a solution file or folder.
     With none, everything is evaluated. Results go to results/<time>/ unless -o names a folder.
+    The word `run` may be left out, except before a problem that has a command's name.
     """
     from harness.cli.evaluation import evaluate_and_show
 

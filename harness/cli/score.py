@@ -21,6 +21,7 @@ against                      the baseline of the speedups
 differences                  how often the two rules disagree, by cause
 lenient, strict              the scores under that rule
 
+A rule has `compiled`, `correct`, `fast_p`, `pass_at_k`, `geometric_mean`, and `speedups` by problem.
 Where samples were not judged, a rule's shares are the low ends and `at_most` has the high ends. Its
 `leaderboard` and `all_levels` give the run's `rank`, `ranked_by`, `problems` and `scores`, each of which has
 a `value`, a `low` and a `high`. Their `versus` has each paired test: `run`, `score`, `wins`, `losses`,

@@ -56,6 +56,9 @@ def serve(**options: Any) -> None:
 
     Every request needs the token, and whoever has the token can run code on this machine. Accepted jobs
     survive a restart. docs/service.md has the routes.
+
+    A job is one candidate, so a config's `baselines` and `all_drafts` have no effect. --max-timeout caps a
+    job's `timing_budget_s` too.
     """
     if missing := [name for name in ("aiohttp", "prometheus_client") if not importlib.util.find_spec(name)]:
         hint = "In kernelgauge's checkout, run: pip install '.[serve]'"

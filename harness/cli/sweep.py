@@ -20,7 +20,11 @@ from harness.cli.options import evaluation_options
 def sweep(targets: tuple[str, ...], axis_options: tuple[str, ...], **options: Any) -> None:
     """Check and time a problem's solutions along an axis, and plot them.
 
-    The axis comes from `sweep` in problem.yaml, or from --axis.
+    The axis comes from `sweep` in problem.yaml, or from --axis. Each point is a case with every check, in
+    the problem's first dtype. The reference's line is the median of its times beside the solutions.
+
+    Naming a problem takes its solutions and all its baselines, or those of --baseline. With a GPU, C++ that
+    runs on the CPU is left out unless it is named.
     """
     from harness.cli.evaluation import evaluate_and_show
     from harness.formats.axis import read_option

@@ -61,6 +61,9 @@ def tune(
     SOLUTION is PROBLEM/NAME or a file. A loose file comes after its REFERENCE, as in `check`. The file is
     not edited. Each point is checked in full, and the fastest are measured again to pick the winner.
     Results go to results/tune/<time>/ unless -o names a folder.
+
+    Helper files are not changed. To tune a constant in one, define it in the solution and pass it on, as
+    with -DBLOCK=... among the compiler's flags.
     """
     from harness.api import Request, open_run
     from harness.cli.evaluation import say_how_to_resume, write_report

@@ -11,7 +11,8 @@ from harness.system.gpu_state import busy_percent
 class SlowCallWatch:
     """Counts only time in which the GPU never rests and the worker's Python never moves on.
 
-    Anything else may be a one-off set-up, such as autotuning.
+    Anything else may be a one-off set-up, such as autotuning. NVML does not say how busy a MIG slice is, so
+    there an endless kernel runs until the timeout.
     """
 
     def __init__(self, settings: Settings) -> None:

@@ -15,7 +15,10 @@ _ALIASES = {"torch.compile": "compile", "torch.jit": "jit"}
 
 
 def over_baseline(tables: Sequence[pd.DataFrame], name: str) -> list[pd.DataFrame]:
-    """A run's own time of the baseline is used, or else another run's. With neither there is no speedup."""
+    """A run's own time of the baseline is used, or else another run's. With neither there is no speedup.
+
+    A speedup over another run's time includes the drift between the two runs.
+    """
     name = _ALIASES.get(name, name).removeprefix("baseline:")
     baselines = [table[table.role == "baseline"] for table in tables]
     names = [map_text(rows.solution, lambda text: text.rpartition("baseline:")[2]) for rows in baselines]

@@ -100,7 +100,10 @@ def _replace(path: Path, text: str) -> None:
 
 
 def _entry(sample: Any) -> dict[str, Any]:
-    """Times are in milliseconds, and -1 where there is none. What was not judged is null."""
+    """Times are in milliseconds, and -1 where there is none. What was not judged is null.
+
+    KernelBench's script counts a null as wrong.
+    """
     runtime = sample.lenient_time_us / 1e3 if sample.lenient_time_us else -1.0
     metadata = {"hardware": sample.device_name, "kernelgauge": sample.why}
     message = first_line(sample.message)

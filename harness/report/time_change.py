@@ -6,6 +6,7 @@ from harness.core.result import Result
 from harness.stats import Ratio
 
 # How far the time of unchanged code moves between runs, which no interval taken within a run can show.
+# These were chosen from three runs (docs/figures.md), so the intervals have no stated confidence.
 GPU_DRIFT = 0.02
 GPU_DRIFT_US = 0.2
 CPU_DRIFT = 0.2
@@ -34,7 +35,10 @@ def _drift(result: Result) -> float:
 
 
 def _noise(result: Result) -> float | None:
-    """Half the logarithmic width of the speedup's interval, which is the only one that a result stores."""
+    """Half the logarithmic width of the speedup's interval, which is the only one that a result stores.
+
+    It therefore includes the reference's noise.
+    """
     width = _log_ratio(result.speedup_high, result.speedup_low)
     return None if width is None else abs(width) / 2
 

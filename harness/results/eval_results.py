@@ -44,7 +44,10 @@ def read_eval_results(path: Path, text: str) -> list[Result]:
 
 
 def with_baseline_times(results: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Fills in lenient speedups from a file such as KernelBench's baseline_time_torch.json."""
+    """Fills in lenient speedups from a file such as KernelBench's baseline_time_torch.json.
+
+    Times from other hardware are refused. Where either side names none, that cannot be checked.
+    """
     try:
         times = {
             place: (*place, _microseconds(stats["mean"]), str(stats.get("hardware") or ""))

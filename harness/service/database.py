@@ -18,6 +18,7 @@ from harness.core.result import Result, Status
 from harness.core.task import Task
 
 FORMAT_VERSION = 1
+# A running job is in the pipeline, where it may still wait for its build or its judge.
 STATES = ("queued", "running", "done", "cancelled")
 # A strike is a failure of the service or its pipeline while the job was in flight, which may be another's
 # doing. So before its last strike a job is run with no other.
@@ -83,7 +84,10 @@ def _has_our_tables(db: sqlite3.Connection) -> bool:
 
 
 class Database:
-    """Thread-safe. What a method has changed is on the disk when it returns."""
+    """Thread-safe. What a method has changed is on the disk when it returns.
+
+    Each job takes three such writes, which limits the jobs that one service passes in a second.
+    """
 
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()

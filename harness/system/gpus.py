@@ -24,7 +24,10 @@ _CUDA_ANSWERS_S = 60
 
 @dataclass(frozen=True)
 class Gpu:
-    """A whole GPU, or a MIG slice of one."""
+    """A whole GPU, or a MIG slice of one.
+
+    Slices of one GPU share its power and clock. They have been tested only against a faked driver.
+    """
 
     index: int
     name: str

@@ -185,6 +185,7 @@ class Tuner:
 
     def _submit(self, trial: _Trial, evaluator: Evaluator, view: View, may_drop: bool) -> Future[None]:
         def drop_if_hopeless() -> None:
+            """It might have been the best for a later case. On Ray, one that is on a node keeps its cases."""
             if may_drop and (why := why_hopeless(trial.rows, self._leader)):
                 trial.job.settle_all(Finding(Status.SKIPPED, DROPPED, f"left out under --budget: {why}"))
 

@@ -15,6 +15,7 @@ from harness.core.result import Result, Status
 from harness.results.csv_file import csv_header, csv_line
 from harness.results.load import read_results
 
+# Made-up rows in format version 1, which every later version has to read. Never write this file again.
 SAMPLE = Path(__file__).parents[1] / "samples" / "results_format_1.csv"
 ROW = Result("p", "s", "c", "cuda", "cuda:0", Status.PASS)
 SHORT_HEADER = ["problem", "solution", "case", "backend", "device", "status", "time_us"]

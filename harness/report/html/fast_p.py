@@ -1,4 +1,8 @@
-"""fast_p: the share of candidate rows that are scored and more than p times as fast as the reference."""
+"""fast_p: the share of candidate rows that are scored and more than p times as fast as the reference.
+
+The speedup is the estimate itself, so a tie at 1.004 is above 1. A row counts on the device that it names.
+On a machine with a GPU, C++ for the CPU that fails to compile names the GPU.
+"""
 
 import bisect
 import math

@@ -42,7 +42,10 @@ def page_rows(results: Iterable[Result], folder: Path, page_folder: Path) -> Ite
 
 
 def _unchanged_lines(file: str, source_hash: str | None) -> list[str]:
-    """The hash also keeps a CSV from elsewhere from copying this machine's files into the page."""
+    """The hash also keeps a CSV from elsewhere from copying this machine's files into the page.
+
+    A point of `tune` gets no lines, since no file holds its text.
+    """
     if not os.path.isfile(file):
         return []
     try:
