@@ -40,7 +40,7 @@ def _merit(rows: pd.DataFrame) -> pd.Series:
 
 
 def _merge_cases(rows: pd.DataFrame) -> pd.DataFrame:
-    """A solution is as right as its worst case, and its speedup is the geometric mean of them all."""
+    """A solution is as right as its worst case, and its speedup and its score are means over them all."""
     solutions = [rows.problem, rows.solution]
     cases = rows.groupby("problem").case.transform("nunique")
     # Two runs have the same problem only if they have the same cases of it, too.
@@ -49,6 +49,8 @@ def _merge_cases(rows: pd.DataFrame) -> pd.DataFrame:
     for name in ("speedup", "lenient_speedup"):
         logs = pd.Series(np.log(rows[name].where(rows[name] > 0))).groupby(solutions)
         merged[name] = np.exp(logs.transform("mean")).where(logs.transform("count") == cases)
+    scores = rows.sol_score.groupby(solutions)
+    merged["sol_score"] = scores.transform("mean").where(scores.transform("count") == cases)
     worst = rows.lenient.map(_LENIENT_ORDER).fillna(2).groupby(solutions).transform("min")
     merged["lenient"] = worst.map({order: name for name, order in _LENIENT_ORDER.items()}).astype(object)
     # An interrupted run may have left out the case that it fails.

@@ -32,6 +32,9 @@ def render_scores(groups: Sequence[Group], console: Console) -> None:
         columns = [dict(_cells(*group.bounds(rules))) for rules in group.rules]
         width = 17 if group.unjudged else 9
         say(console, " " * 16 + "".join(f"{rules:>{width}}" for rules in group.rules), "bold")
+        if any(each["sol_score"] is not None for each in scores.values()):
+            for column, each in zip(columns, scores.values(), strict=True):
+                column["SOL score"] = "-" if each["sol_score"] is None else f"{each['sol_score']:.3f}"
         for name in columns[0]:
             say(console, f"{name:<16}" + "".join(f"{column[name]:>{width}}" for column in columns))
         if group.unjudged:
@@ -41,6 +44,9 @@ def render_scores(groups: Sequence[Group], console: Console) -> None:
             if each["untimed"] and each["geometric_mean"]:
                 untimed = count(each["untimed"], "right sample")
                 say(console, f"The {rules} fast_p and mean leave out {untimed} with no speedup.", "yellow")
+            if each["no_limit"] and each["sol_score"] is not None:
+                left_out = count(each["no_limit"], "right sample")
+                say(console, f"The {rules} SOL score leaves out {left_out} with no known limit.", "yellow")
         if not is_contest and (missing := group.missing):  # or else the leaderboard names them
             say(console, f"Missing, and counted as failed: {some(missing)}.")
         if group.is_timed_on_cpu:

@@ -12,7 +12,16 @@ from harness.core import kernelbench
 from harness.core.result import Status
 from harness.core.unjudged import UNJUDGED
 from harness.report.cells import GeometricMean
-from harness.results.frame import escape, is_failed, is_filled, is_scored, latest, map_text, records
+from harness.results.frame import (
+    escape,
+    is_failed,
+    is_filled,
+    is_scored,
+    latest,
+    map_text,
+    records,
+    sol_scores,
+)
 
 THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)
 _KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100)
@@ -155,6 +164,17 @@ class Group:
             "untimed": int(speedups.isna().sum()),
             "pass_at_k": self._pass_at_k(self.right(rules)),
             "speedups": speedups.dropna().to_dict(),
+            **self._sol_score(outcomes),
+        }
+
+    def _sol_score(self, outcomes: pd.DataFrame) -> dict[str, Any]:
+        """The mean over the problems, with 0 for one that is not solved. `no_limit` right ones have none."""
+        first = self.samples[self.samples.sample_id == 0].set_index("problem_id")
+        scores = first.sol_score.reindex(list(self.problems)).set_axis(self.names).where(outcomes.correct, 0)
+        is_known = scores[outcomes.correct].notna()
+        return {
+            "sol_score": float(scores.mean()) if is_known.any() else None,
+            "no_limit": int((~is_known).sum()),
         }
 
     def _pass_at_k(self, right: pd.Series) -> dict[str, float]:
@@ -189,7 +209,7 @@ class Group:
 
 
 def candidates_of(results: pd.DataFrame, run: str) -> pd.DataFrame:
-    """With `why`, and with `run` before the names of their own runs."""
+    """With `why` and `sol_score`, and with `run` before the names of their own runs."""
     samples = results[results.role == "candidate"]
     why = samples.status.mask(is_filled(samples.reason), samples.status + "/" + samples.reason)
     names = samples.run.where(samples.run.notna(), "")
@@ -197,6 +217,7 @@ def candidates_of(results: pd.DataFrame, run: str) -> pd.DataFrame:
         run=map_text(names, lambda name: "/".join(filter(None, (escape(run), name)))),
         why=why.mask(is_filled(samples.problem_flaw) & ~is_failed(samples), "the problem cannot judge"),
         message=samples.message.where(is_filled(samples.message), samples.problem_flaw),
+        sol_score=sol_scores(samples),
     )
 
 

@@ -9,10 +9,12 @@ from typing import Any
 
 from harness.core import kernelbench
 from harness.core.result import Result
+from harness.core.sol_score import sol_score
 from harness.core.text import CONTROL
 
 COLUMNS = [field.name for field in fields(Result)]
-ADDED = ["run", "level", "problem_id", "sample_id", "scored"]  # what a table has beyond a Result's fields
+# What a table has beyond a Result's fields.
+ADDED = ["run", "level", "problem_id", "sample_id", "scored", "sol_score"]
 REQUIRED = [field.name for field in fields(Result) if field.default is MISSING]
 WHAT_TO_GIVE = "Give a run folder, or its results.csv or results.jsonl."
 _GUARDED = ("=", "+", "-", "@", "'")
@@ -27,7 +29,8 @@ def csv_line(result: Result, run: str = "") -> str:
     """One record, with its newline. `run` is the name of the run's folder."""
     level, problem_id = kernelbench.level_and_number(result.problem) or (None, None)
     its_run, sample_id = kernelbench.run_and_sample(result.solution) or ("", None)
-    values = [*result.to_dict().values(), its_run or run or None, level, problem_id, sample_id, result.scored]
+    added = [its_run or run or None, level, problem_id, sample_id, result.scored, sol_score(result)]
+    values = [*result.to_dict().values(), *added]
     return _join(guard(value) if isinstance(value, str) else value for value in values)
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 
 from harness.core import kernelbench
 from harness.core.result import ALLOWED, Result, Status
+from harness.core.sol_score import sol_score
 
 KEY = ["problem", "solution", "case"]
 _TYPES = {field.name: get_args(field.type) or [field.type] for field in fields(Result)}
@@ -96,6 +97,13 @@ def is_scored(frame: pd.DataFrame) -> pd.Series:
     """`Result.scored` of each row."""
     right = (frame.status == Status.PASS) | ((frame.status == Status.TORCH_ONLY) & (frame.reason == ALLOWED))
     return (frame.role == "candidate") & right & ~is_filled(frame.problem_flaw)
+
+
+def sol_scores(frame: pd.DataFrame) -> pd.Series:
+    """`sol_score` of each row."""
+    known = frame[["bound", "time_us", "speedup", "ceiling_share"]].dropna()
+    scores = pd.Series(list(map(sol_score, known.itertuples())), known.index, dtype=float)
+    return scores.reindex(frame.index)
 
 
 def is_filled(text: pd.Series) -> pd.Series:

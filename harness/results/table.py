@@ -9,7 +9,15 @@ import pandas as pd
 from harness.core.errors import UsageError
 from harness.results import eval_results
 from harness.results.csv_file import ADDED, COLUMNS, WHAT_TO_GIVE
-from harness.results.frame import escape, is_filled, is_scored, map_text, unescaped, with_sample_ids
+from harness.results.frame import (
+    escape,
+    is_filled,
+    is_scored,
+    map_text,
+    sol_scores,
+    unescaped,
+    with_sample_ids,
+)
 from harness.results.load import read_rows, results_file
 from harness.results.run_folder import RESULT_FILES
 
@@ -18,8 +26,8 @@ def load_results(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     """The results of one or more runs as a pandas DataFrame, with a row for each result.
 
     A run is a run folder, a CSV, a .jsonl or KernelBench's eval_results.json. The columns are a Result's
-    fields, then `run`, `level`, `problem_id`, `sample_id` and `scored`. Their types do not depend on the
-    rows. A file that cannot be read raises UsageError.
+    fields, then `run`, `level`, `problem_id`, `sample_id`, `scored` and `sol_score`. Their types do not
+    depend on the rows. A file that cannot be read raises UsageError.
     """
     if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
         hint = f"{WHAT_TO_GIVE} Write load_results(*runs) for a list of them."
@@ -47,7 +55,7 @@ def read_table(path: Path) -> pd.DataFrame:
     table = with_sample_ids(rows.drop(columns="run"))
     runs = rows.run.where(is_filled(rows.run), table.run)
     table["run"] = map_text(runs.where(is_filled(runs), escape(_name(path))), str)
-    return table.assign(scored=is_scored(table))[[*COLUMNS, *ADDED]]
+    return table.assign(scored=is_scored(table), sol_score=sol_scores(table))[[*COLUMNS, *ADDED]]
 
 
 def _name(path: Path) -> str:

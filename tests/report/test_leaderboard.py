@@ -252,3 +252,22 @@ def test_a_run_with_several_solutions_is_ranked_and_can_be_scored_against_its_ba
     times = load_results("out").set_index("solution").time_us
     (mean,) = values(places("out", "--against", "jit")["right"], "geometric_mean")
     assert mean == pytest.approx(times["baseline:jit"] / times["right/sample_0"], rel=1e-5)
+
+
+def test_the_sol_score_is_a_mean_with_zero_for_what_is_not_solved():
+    def with_limit(row, **fields):  # of 10 us
+        return replace(row, ceiling_share=10 / row.time_us, bound="memory", **fields)
+
+    even, fast, unknown, wrong = samples(1.0, 5.0, 2.0, "incorrect")
+    rows = [with_limit(even), with_limit(fast), unknown, wrong, *baselines(2.0, 2.0)]
+    strict = json.loads(score("--json", run=rows))["strict"]
+    assert (strict["sol_score"], strict["no_limit"]) == (pytest.approx((0.5 + 0.9 + 0) / 3), 1)
+    assert "0.467" in (printed := score(run=rows)) and "leaves out 1 right sample with no known" in printed
+    against = json.loads(score("--json", "--against", "compile", run=rows))["strict"]
+    assert against["sol_score"] == pytest.approx((4 / 13 + 0.8 + 0) / 3, abs=1e-5)
+    assert "SOL" not in score(run=[unknown, wrong])
+
+    cases = [with_limit(row, problem="norm", case=row.problem) for row in (even, fast)]
+    assert json.loads(score("--json", run=cases))["strict"]["sol_score"] == pytest.approx(0.7)
+    cases[0] = replace(cases[0], bound=None)
+    assert json.loads(score("--json", run=cases))["strict"]["sol_score"] is None

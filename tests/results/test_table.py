@@ -37,6 +37,29 @@ def test_the_table_and_the_csv_say_where_each_row_belongs(tmp_path):
     pd.testing.assert_frame_equal(load_results(str(run / "results.csv")), load_results(run))
 
 
+@pytest.mark.parametrize(
+    ("time_us", "baseline_us", "bound", "score"),
+    [
+        (50, 50, "memory", 0.5),
+        (20, 50, "compute", 0.8),
+        (170, 50, "launch", 0.2),
+        (9, 50, "memory", 1),  # past a ceiling that was measured
+        (20, 10, "memory", 0),  # the baseline is at the limit
+        (20, 50, None, None),
+    ],
+)
+def test_sol_execbenchs_score_for_a_limit_of_10_us(tmp_path, time_us, baseline_us, bound, score):
+    row = replace(
+        SAMPLE, time_us=time_us, speedup=baseline_us / time_us, ceiling_share=10 / time_us, bound=bound
+    )
+    run = make_run(tmp_path / "a", NAMED, row)
+    for table in (load_results(run), pd.read_csv(run / "results.csv")):
+        assert list(table.sol_score.fillna(-1)) == [
+            -1,
+            pytest.approx(-1 if score is None else score, abs=1e-5),
+        ]
+
+
 def test_the_types_do_not_depend_on_the_rows(tmp_path):
     runs = [make_run(tmp_path / str(n), *rows) for n, rows in enumerate([[], [NAMED], [SAMPLE]])]
     empty, *others = (load_results(*given).dtypes.astype(str).to_dict() for given in [*zip(runs), runs])
