@@ -1,5 +1,6 @@
 """The `report` command."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,17 +17,30 @@ from harness.core.text import printable
 @click.command()
 @click.argument("runs", nargs=-1, metavar="[RUN]...", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="The file to write.")
+@click.option(
+    "--traces", is_flag=True, help="Print the rows as traces of SOL-ExecBench and FlashInfer Trace."
+)
 @root_option
 @scoring_options
-def report(runs: tuple[Path, ...], output: Path | None, root: Path | None, **scoring: Any) -> None:
+def report(
+    runs: tuple[Path, ...], output: Path | None, traces: bool, root: Path | None, **scoring: Any
+) -> None:
     """Write a run as one offline HTML file.
 
     A RUN is a run folder, a CSV or a .jsonl; the default is the newest run in results/. Each gets its own
     file: report.html in a run folder, and NAME.html beside NAME.csv. Prints the paths.
 
     With -o, several runs get one page that ranks them. The options that `score` has too are for that page.
+
+    --traces prints JSON Lines in place of writing a page. --problems says where the problems are now.
     """
     runs = runs or (_newest(root),)
+    if traces:
+        if output or scoring["baseline_times"] or scoring["against"]:
+            hint = "Leave them out, and redirect stdout to a file."
+            raise UsageError("-o, --baseline-times and --against do not apply to --traces.", hint)
+        _print_traces(runs, scoring)
+        return
     is_scoring = any(value not in (None, ()) for value in scoring.values())
     if output and (len(runs) > 1 or is_scoring):
         emit(printable(shorten(_write_leaderboard(runs, output, scoring))) + "\n")
@@ -46,6 +60,20 @@ def _newest(root: Path | None) -> Path:
     if (run := newest_run(parent)) is None:
         raise UsageError(f"{parent} holds no run.", "Name a run folder, a CSV or a .jsonl.")
     return run
+
+
+def _print_traces(runs: Sequence[Path], scoring: Mapping[str, Any]) -> None:
+    from harness.report.cells import count
+    from harness.report.set_traces import traces_of
+
+    tree, traces = read_tree(scoring), []
+    for run in runs:
+        found = traces_of(run, tree)
+        traces += found.traces
+        warn(f"{run}: left out {count(rows, 'row')}: {why}." for why, rows in found.left_out.items())
+    if not traces:
+        raise UsageError("No row can be given as a trace.", "A trace needs a failure, or a right row's time.")
+    emit("".join(json.dumps(trace) + "\n" for trace in traces))
 
 
 def _write(run: Path, output: Path | None) -> Path:

@@ -140,3 +140,4 @@ class Solution(Struct):
     definition: str
     spec: Build
     sources: Annotated[list[Source], Meta(min_length=1, max_length=1000)]
+    name: str | None = None

@@ -3,9 +3,10 @@
 import functools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -47,10 +48,8 @@ class _Definitions(Format):
 
     def read_problem(self, reference: Path, options: Options) -> Problem:
         definition, root = _read_definition(reference), _data_set(reference)
-        file = reference.with_name(_WORKLOADS)
-        if root:
-            file = root / "workloads" / reference.relative_to(root / "definitions").with_suffix(".jsonl")
-        workloads = _read_workloads(file, definition) if file.exists() else []
+        file = _workload_file(reference)
+        workloads = [_checked_workload(value, definition, where) for where, value in _workload_lines(file)]
         unmet = _unmet_need(definition, reference)
         needs = [unmet or _find_data(each, root or reference.parent, file) for each in workloads]
         axes = [
@@ -83,6 +82,11 @@ class _Definitions(Format):
 FORMAT = _Definitions()
 
 
+def published_workloads(reference: Path) -> list[Any]:
+    """As the set's file has them, in the order of the problem's cases."""
+    return [value for _, value in _workload_lines(_workload_file(reference))]
+
+
 def _data_set(definition: Path) -> Path | None:
     """The root of a FlashInfer Trace, which has definitions/NAME.json or definitions/KIND/NAME.json."""
     is_own_folder = definition.name == _DEFINITION
@@ -99,21 +103,23 @@ def _parsed(text: str, path: Path) -> Definition:
     return checked(parse_json(text, path), Definition, path)
 
 
-def _read_workloads(path: Path, definition: Definition) -> list[Workload]:
-    workloads = []
-    for number, line in enumerate(read_text(path, _WORKLOAD_BYTES).split("\n"), 1):
+def _workload_file(definition: Path) -> Path:
+    if root := _data_set(definition):
+        return root / "workloads" / definition.relative_to(root / "definitions").with_suffix(".jsonl")
+    return definition.with_name(_WORKLOADS)
+
+
+def _workload_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each with its file and line. FlashInfer Trace wraps a workload in a trace."""
+    text = read_text(path, _WORKLOAD_BYTES) if path.exists() else ""
+    for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             value = parse_json(line, where := f"{path}:{number}")
-            # FlashInfer Trace wraps it in a trace.
-            workload = checked(
-                value.get("workload", value) if isinstance(value, dict) else value, Workload, where
-            )
-            _check_workload(workload, definition, where)
-            workloads.append(workload)
-    return workloads
+            yield where, value.get("workload", value) if isinstance(value, dict) else value
 
 
-def _check_workload(workload: Workload, definition: Definition, where: str) -> None:
+def _checked_workload(value: Any, definition: Definition, where: str) -> Workload:
+    workload = checked(value, Workload, where)
     try:
         sizes = definition.sizes(workload.axes)
         for tensor in (*definition.inputs.values(), *definition.outputs.values()):
@@ -124,6 +130,7 @@ def _check_workload(workload: Workload, definition: Definition, where: str) -> N
     if is_custom and not definition.custom_inputs_entrypoint:
         hint = "Name the function that makes it in the definition's `custom_inputs_entrypoint`."
         raise UsageError(f"{where}: an input is of the type `custom`.", hint)
+    return workload
 
 
 def _unmet_need(definition: Definition, path: Path) -> str | None:

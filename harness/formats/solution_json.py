@@ -69,6 +69,14 @@ def by_definition(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
+def name_of(path: Path) -> str | None:
+    """The one by which the set knows it. None for a file of another kind, or one that cannot be read now."""
+    try:
+        return _read(path).name if path.suffix.lower() == ".json" else None
+    except UsageError:
+        return None
+
+
 def _read(path: Path) -> Solution:
     return checked(parse_json(read_text(path), path), Solution, path)
 
