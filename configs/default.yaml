@@ -27,7 +27,7 @@ confine_judge: true
 # file's folder.
 readable: []
 # The memory that one worker, compiler or judge may use, with all that it starts. null is half of the
-# machine's.
+# machine's, and nine tenths for a judge.
 memory_limit_gb: null
 # The disk space that one worker, compiler or judge may use.
 disk_limit_gb: 8
@@ -37,7 +37,7 @@ process_limit: 512
 sanitize: false
 # true judges each draft of a raw answer as its own row, and false the last complete one.
 all_drafts: false
-# Under --problems, also gives each row its set's own verdict. That judges some twice.
+# Also gives each row of a problem set that set's own verdict. That judges some twice.
 lenient: true
 
 # --- Checking ---

@@ -75,6 +75,7 @@ _GATE_OPTIONS = (
     click.option(
         "--require",
         type=click.Choice(["pass"], case_sensitive=False),
+        metavar="pass",
         help="Exit with 1 if a row is anything else, even built or skipped.",
     ),
     click.option(

@@ -91,7 +91,7 @@ class Result:
     speedup_high: float | None = None
     """The high end of that interval."""
     verdict: str | None = None
-    """`faster` or `slower` if the interval excludes 1 and `min_effect_percent` is passed, else `tie`."""
+    """`faster` or `slower` if the interval excludes 1 and the effect is large enough, else `tie`."""
     wall_us: float | None = None
     """The solution's time for a call on the host's clock, with the cost of launching."""
     reference_wall_us: float | None = None

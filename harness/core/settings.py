@@ -103,7 +103,7 @@ class Settings:
         Annotated[float, Meta(ge=0.1, le=1e6)] | None,
         _run_wide(
             "The memory that one worker, compiler or judge may use, with all that it starts. "
-            "null is half of the machine's."
+            "null is half of the machine's, and nine tenths for a judge."
         ),
     ] = None
     disk_limit_gb: Annotated[
@@ -119,7 +119,7 @@ class Settings:
     ] = False
     lenient: Annotated[
         bool,
-        _run_wide("Under --problems, also gives each row its set's own verdict. That judges some twice."),
+        _run_wide("Also gives each row of a problem set that set's own verdict. That judges some twice."),
     ] = True
 
     protocol: Annotated[
