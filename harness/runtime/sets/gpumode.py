@@ -15,6 +15,7 @@ from harness.runtime import torch_private
 from harness.runtime.fake_gpu import fake_cuda, patched
 from harness.runtime.models import load_module
 from harness.runtime.sets.convention import Convention, Function, run_reference
+from harness.runtime.trees import tensors_in
 
 _EMPTY = (torch.empty, torch.empty_like)
 _BLANK = "kernelgauge: a buffer for the output"
@@ -61,10 +62,10 @@ class _Task(Convention):
         self._arguments = setup.variables
 
     def bind(self, function: Function) -> Function:
-        return lambda data: function(self._filled(data))
+        return lambda data: _narrowed(function(self._filled(data)), data)
 
     def call_reference(self, data: Any) -> Any:
-        return run_reference(self._module.ref_kernel, self._device, self._filled(data))
+        return _narrowed(run_reference(self._module.ref_kernel, self._device, self._filled(data)), data)
 
     def get_inputs(self) -> list[Any]:
         """Each draw has its own seed, as in a ranked run. torch's generator has just been seeded."""
@@ -93,6 +94,14 @@ class _Task(Convention):
             else each
             for each in data
         )
+
+
+def _narrowed(output: Any, data: Any) -> Any:
+    """A reference may answer in float64 only to be exact. Its task then takes float32 as well."""
+    is_wide = isinstance(output, torch.Tensor) and output.dtype is torch.float64
+    if is_wide and all(each.dtype is not torch.float64 for each in tensors_in(data)):
+        return output.float()
+    return output
 
 
 class _Blanks(TorchFunctionMode):
