@@ -6,9 +6,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from harness.core import formula
+from harness.core.text import shown
+
+_LARGEST_SIZE = 2**48
 
 Name = Annotated[str, Meta(pattern=r"^\w[\w.+-]{0,199}\Z")]
-Size = Annotated[int, Meta(ge=0, le=2**48)]
+Size = Annotated[int, Meta(ge=0, le=_LARGEST_SIZE)]
+ShortPath = Annotated[str, Meta(max_length=1000)]
 Bound = Annotated[float, Meta(ge=0)]
 Dtype = Literal[
     "float64", "float32", "float16", "bfloat16",
@@ -67,9 +71,9 @@ def _size(text: str, sizes: Mapping[str, int]) -> int:
     try:
         value = formula.compute(text, sizes)
     except ValueError as error:
-        raise ValueError(f"the size '{text}' is unknown: {error}") from None
-    if not (value >= 0 and value.is_integer()):
-        raise ValueError(f"the size '{text}' is {value:g}")
+        raise ValueError(f"the size {shown(text)} is unknown: {error}") from None
+    if not (0 <= value <= _LARGEST_SIZE and value.is_integer()):
+        raise ValueError(f"the size {shown(text)} is {value:g}")
     return int(value)
 
 
@@ -86,7 +90,7 @@ class Scalar(Struct, tag="scalar"):
 
 
 class Stored(Struct, tag="safetensors"):
-    path: str
+    path: ShortPath
     tensor_key: str
 
 
@@ -116,8 +120,10 @@ class Suite(Struct):
 
 
 class Source(Struct):
-    path: str
-    content: str
+    """With no content, it is the file at that path beside the JSON, as in SOL-ExecBench's command."""
+
+    path: ShortPath
+    content: str | None = None
 
 
 class Flags(Struct):

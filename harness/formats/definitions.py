@@ -13,7 +13,7 @@ import msgspec
 from harness.core.definitions import Custom, Definition, Stored, Suite, Variable, Workload, shape_of
 from harness.core.errors import UsageError
 from harness.core.records import Case, Problem, digest
-from harness.core.text import read_text, shown
+from harness.core.text import parse_python, printable, read_text, shown
 from harness.formats import solution_json
 from harness.formats.base import Format, Options
 from harness.formats.generated import (
@@ -26,10 +26,12 @@ from harness.formats.generated import (
     parse_json,
 )
 from harness.formats.outline import Outline
+from harness.formats.problem_file import MAX_CASES
 
 _DEFINITION, _WORKLOADS = "definition.json", "workload.jsonl"
 _DATA_VARIABLE = "FLASHINFER_TRACE_DIR"
 _WORKLOAD_BYTES = 16 * 2**20
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class _Definitions(Format):
@@ -50,7 +52,8 @@ class _Definitions(Format):
         definition, root = _read_definition(reference), _data_set(reference)
         file = _workload_file(reference)
         workloads = [_checked_workload(value, definition, where) for where, value in _workload_lines(file)]
-        unmet = _unmet_need(definition, reference)
+        _check_reference(definition, reference)
+        unmet = _unmet_need(definition)
         needs = [unmet or _find_data(each, root or reference.parent, file) for each in workloads]
         axes = [
             {name: each.axes[name] for name, axis in definition.axes.items() if isinstance(axis, Variable)}
@@ -112,10 +115,12 @@ def _workload_file(definition: Path) -> Path:
 def _workload_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each with its file and line. FlashInfer Trace wraps a workload in a trace."""
     text = read_text(path, _WORKLOAD_BYTES) if path.exists() else ""
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            value = parse_json(line, where := f"{path}:{number}")
-            yield where, value.get("workload", value) if isinstance(value, dict) else value
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if len(lines) > MAX_CASES:
+        raise UsageError(f"{path} has more than {MAX_CASES} workloads.", "Split the problem.")
+    for number, line in lines.items():
+        value = parse_json(line, where := f"{path}:{number}")
+        yield where, value.get("workload", value) if isinstance(value, dict) else value
 
 
 def _checked_workload(value: Any, definition: Definition, where: str) -> Workload:
@@ -133,11 +138,20 @@ def _checked_workload(value: Any, definition: Definition, where: str) -> Workloa
     return workload
 
 
-def _unmet_need(definition: Definition, path: Path) -> str | None:
-    if not Outline(definition.reference).may_define("run"):
-        raise UsageError(f"{path}: `reference` defines no run().", "Add that function.")
+def _check_reference(definition: Definition, path: Path) -> None:
+    if not parse_python(definition.reference):
+        raise UsageError(f"{path}: `reference` is not valid Python.", "Correct its syntax.")
+    outline = Outline(definition.reference)
+    for name in filter(None, ("run", definition.custom_inputs_entrypoint)):
+        if not outline.may_define(name):
+            raise UsageError(f"{path}: `reference` defines no {printable(name, 80)}().", "Add that function.")
+
+
+def _unmet_need(definition: Definition) -> str | None:
     if definition.op_type == "sampling":
         return "a sampler is judged by its distribution, for which kernelgauge has no check"
+    if definition.name.startswith("dsa_topk_indexer"):
+        return "its set has code of its own to pack its inputs and to compare its indices in any order"
     return missing_package(definition.reference)
 
 
@@ -161,6 +175,16 @@ def _find_data(workload: Workload, folder: Path, origin: Path) -> str | None:
             (file for base, file in places if os.path.isfile(file) and inside(base, file)), None
         ):
             stored.path = os.path.realpath(found)
+            if _is_lfs_pointer(found):
+                missing = f"it needs the data of {found}, which is a pointer; `git lfs pull` fetches it"
         else:
             missing = f"it needs the file {stored.path}; set {_DATA_VARIABLE} to the data set that has it"
     return missing
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    except OSError:  # the judge says why
+        return False

@@ -68,9 +68,8 @@ def missing_package(source: str, own: Collection[str] = ()) -> str | None:
     )
     names += [each.module or "" for each in (tree.body if tree else ()) if isinstance(each, ast.ImportFrom)]
     packages = (name.partition(".")[0] for name in names)
-    missing = next(
-        (each for each in packages if each and each not in own and not importlib.util.find_spec(each)), None
-    )
+    wanted = (each for each in packages if each not in ("", "__main__", *own))
+    missing = next((each for each in wanted if not importlib.util.find_spec(each)), None)
     return missing and f"its reference needs the package {missing}, which is not installed"
 
 

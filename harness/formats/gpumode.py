@@ -53,7 +53,7 @@ class _GpuMode(Format):
         modules = _modules(task, path) if task.lang == "py" else {}
         unmet = _unmet_need(task, modules)
         listed = [("test", each) for each in task.tests] + [("benchmark", each) for each in task.benchmarks]
-        if not listed and not unmet:
+        if not listed and not (unmet and task.files):
             raise UsageError(f"{path} has no tests and no benchmarks.", "List at least one.")
         names = distinct([f"{kind}-{_sizes(each)}".rstrip("-") for kind, each in listed])
         cases = [Case(name, each, unmet=unmet) for name, (_, each) in zip(names, listed, strict=True)]
@@ -95,6 +95,8 @@ def _shared_file(task: Path, name: str, source: str) -> Path:
     if os.path.isabs(source) or not (is_python and inside(task.parent.parent.parent, file)):
         hint = "Give a module's name, and the relative path of a .py file at most two folders up."
         raise UsageError(f"{task}: `files` cannot take {shown(name)} from {shown(source)}.", hint)
+    if not os.path.isfile(file):
+        raise UsageError(f"{task}: `files` names {shown(source)}, which is not a file.", "Check its path.")
     return file
 
 

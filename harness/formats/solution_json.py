@@ -14,7 +14,7 @@ from harness.formats.generated import checked, files_below, parse_json
 # One line, since a row's `line` would be taken for one of the JSON.
 _STUB = (
     "from harness.runtime.sets.solution import load; "
-    "run = load({sources!r}, {entry_point!r}, {takes_destinations!r}, {flags!r})\n"
+    "run = load(__file__, {sources!r}, {entry_point!r}, {takes_destinations!r}, {flags!r})\n"
 )
 
 
@@ -90,7 +90,15 @@ def _files(solution: Solution, path: Path) -> dict[str, str]:
             raise UsageError(f"{path}: the source path {shown(source.path)} leaves its folder.", hint)
         if name in files:
             raise UsageError(f"{path}: two sources have the path {shown(source.path)}.", "Keep one.")
-        files[name] = source.content
+        if source.content is None and not os.path.isfile(path.parent / name):
+            message = f"{path}: the source {shown(source.path)} has no `content`, and no file lies beside it."
+            raise UsageError(message, "Give one of them.")
+        files[name] = source.content or ""
+    for name in files:
+        if clash := next((each for each in name.parents if each in files), None):
+            raise UsageError(f"{path}: the source path {shown(str(clash))} is also a folder.", "Rename one.")
     if PurePosixPath(entry := solution.spec.entry_point.split("::")[0]) not in files:
-        raise UsageError(f"{path}: `entry_point` names {shown(entry)}, which is not in `sources`.", "Add it.")
+        raise UsageError(
+            f"{path}: `entry_point` names {shown(str(entry))}, which is not in `sources`.", "Add it."
+        )
     return {str(name): text for name, text in files.items()}

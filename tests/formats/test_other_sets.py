@@ -42,7 +42,7 @@ def generate_input(size, seed):
 
 
 def ref_kernel(data):
-    return data[0] / 3
+    return data[0].double() / 3  # its solutions answer in float32
 
 
 def check_implementation(data, output):
@@ -175,12 +175,14 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
             "x, divisor",
             destination_passing_style=False,
         ),
+        "beside.json": solution({"_beside.py": None}, "_beside.py::go"),
         "one_short.json": in_triton("scale[(1,)](x, y, len(x) - 1, 1 / divisor)"),
         "wrong.json": in_triton("scale[(1,)](x, y, len(x), 0.5)"),
         "plain.py": "def run(x, divisor):\n    return x / divisor\n",
         "escapes.json": solution({"../main.py": "go = 1"}, "../main.py::go"),
         "tvm.json": solution({"main.cu": ""}, "main.cu::go", language="cuda"),
     }
+    write(tmp_path, {"_beside.py": "def go(x, divisor, y):\n    y.copy_(x / divisor)\n"})
     rows = judged(write(tmp_path, files), "check", "third", *list(files)[2:], "--device", device)
     assert verdicts(rows) == {
         "passed": ("pass", "correct"),
@@ -188,6 +190,7 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "one_short": ("incorrect", "correct"),  # 99% of the elements are enough there
         "wrong": ("incorrect", "incorrect"),
         "plain": ("torch_only", "correct"),
+        "beside": ("torch_only", "correct"),
         "escapes": ("compile_error", "not_compiled"),
         "tvm": ("skipped", None),
     }
@@ -226,12 +229,20 @@ def test_what_a_problem_needs_is_said(tmp_path):
     files |= task("own_harness", reference="def other(): ...") | task("in_cuda", TASK.replace(": py", ": cu"))
     files |= {"unused/definition.json": DEFINITION, "sampler/workload.jsonl": WORKLOAD}
     files |= {"sampler/definition.json": DEFINITION | {"name": "sampler", "op_type": "sampling"}}
+    files |= {"indexer/definition.json": DEFINITION | {"name": "dsa_topk_indexer"}}
+    files |= {
+        "pointer/definition.json": DEFINITION | {"name": "pointer"},
+        "pointer/workload.jsonl": WORKLOAD | {"inputs": {"x": STORED}},
+        "pointer/x.safetensors": "version https://git-lfs.github.com/spec/v1\n",
+    }
     needs = {name: each.cases[0].unmet for name, each in problems(write(tmp_path, files)).items()}
     wanted = {
         "package": "no_such_package",
         "own_harness": "eval.py",
         "in_cuda": "'cu'",
         "third": "no workloads",
+        "dsa_topk_indexer": "code of its own",
+        "pointer": "git lfs pull",
     }
     for name, words in (wanted | {"sampler": "distribution"}).items():
         assert words in needs[name]
@@ -262,6 +273,8 @@ def of_workload(**changes):
         (task(yaml=TASK.replace("../utils.py", "../../../utils.py")), r"task\.yml: `files` cannot take"),
         (task(yaml=TASK.replace("../utils.py", "../.ssh/key.py")), "`files` cannot take"),
         (task(yaml=TASK.replace("../utils.py", "/etc/passwd")), "`files` cannot take"),
+        (task(yaml=TASK.replace("../utils.py", "gone.py")), r"task\.yml: `files` names 'gone\.py'"),
+        (task(yaml=""), "no tests"),
         (task(yaml=TASK.partition("tests:")[0]), "no tests"),
         (task(yaml="tests:\n" + "- {size: 1}\n" * 1001), "more than 1000 cases"),
         ({"third/definition.json": "{"}, r"definition\.json is not JSON"),
@@ -269,6 +282,11 @@ def of_workload(**changes):
         ({"third/definition.json": " " * 3 * 2**20}, "larger than the limit"),
         ({"third/definition.json": DEFINITION | {"name": "../x"}}, "`name`"),
         ({"third/definition.json": DEFINITION | {"reference": "pass"}}, "defines no run"),
+        ({"third/definition.json": DEFINITION | {"reference": "def run("}}, "`reference` is not valid"),
+        ({"third/definition.json": DEFINITION | {"custom_inputs_entrypoint": "make"}}, "defines no make"),
+        (of_workload() | {"third/workload.jsonl": "{}\n" * 1001}, r"workload\.jsonl has more than 1000"),
+        (of_workload(axes={"rows": 2**48}), r"the size 'rows \* cols' is 1\.8"),
+        (of_workload(inputs={"x": STORED | {"path": "a/" * 10**3 + "x.safetensors"}}), r"length.*\.path`"),
         (of_workload(axes={}), r"workload\.jsonl:1: the axis rows has no value"),
         (of_workload(axes={"rows": -1}), r"workload\.jsonl:1.*`axes"),
         (of_workload(inputs={"x": {"type": "custom"}}), "`custom`"),
@@ -285,6 +303,15 @@ def test_a_flawed_problem_is_refused_by_file_and_field(tmp_path, files, says):
 def test_no_source_of_a_solution_leaves_its_folder(tmp_path, path):
     write(tmp_path, {"solution.json": solution({"main.py": "", path: ""})})
     with pytest.raises(UsageError, match="leaves its folder"):
+        read_code(tmp_path / "solution.json")
+
+
+@pytest.mark.parametrize(
+    ("source", "says"), [({"main.py/a.py": "1"}, "also a folder"), ({"gone.py": None}, "no file lies beside")]
+)
+def test_sources_that_cannot_be_laid_out_are_refused(tmp_path, source, says):
+    write(tmp_path, {"solution.json": solution({"main.py": ""} | source)})
+    with pytest.raises(UsageError, match=says):
         read_code(tmp_path / "solution.json")
 
 

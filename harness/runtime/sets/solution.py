@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -26,13 +27,23 @@ class EntryPoint:
 
 
 def load(
-    sources: Mapping[str, str], entry_point: str, takes_destinations: bool, flags: Mapping[str, list[str]]
+    origin: str,
+    sources: Mapping[str, str],
+    entry_point: str,
+    takes_destinations: bool,
+    flags: Mapping[str, list[str]],
 ) -> EntryPoint:
-    """The format has checked the paths. `flags` are keyword arguments of torch's `load`."""
+    """The format has checked the paths. `flags` are keyword arguments of torch's `load`.
+
+    An empty source is read from beside the JSON at `origin`. That is done here, where confinement applies.
+    """
     folder = Path(tempfile.mkdtemp())
     for name, text in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+        if not text and (beside := Path(origin).parent / name).is_file():
+            shutil.copyfile(beside, folder / name)
+        else:
+            (folder / name).write_text(text, encoding="utf-8")
     file, function = entry_point.split("::")
     module = _import(folder, file) if file.endswith(".py") else _build(folder, list(sources), flags)
     return EntryPoint(getattr(module, function), takes_destinations)
