@@ -31,4 +31,5 @@ LANGUAGE = _CuPy(
     variables=("CUPY_*",),
     cache_variables=("CUPY_CACHE_DIR",),
     compile_errors=("cupy.cuda.compiler.CompileException",),
+    compile_functions=("cupy.cuda.compiler:_compile_module_with_cache",),
 )

@@ -10,4 +10,5 @@ LANGUAGE = Language(
     packages=("nvidia-cutlass-dsl",),
     variables=("CUTE_DSL_*",),
     cache_variables=("CUTE_DSL_CACHE_DIR",),
+    compile_functions=("cutlass.base_dsl.dsl:compile_and_cache", "cutlass.base_dsl.compiler:_compile"),
 )

@@ -26,4 +26,5 @@ LANGUAGE = _Helion(
     variables=("HELION_*",),
     cache_variables=("HELION_CACHE_DIR",),
     compile_errors=("helion.exc.BaseError",),
+    compile_functions=("helion.runtime.kernel:bind", "helion.runtime.kernel:compile_config"),
 )

@@ -27,4 +27,5 @@ LANGUAGE = _Numba(
     variables=("NUMBA_*",),
     cache_variables=("NUMBA_CACHE_DIR",),
     compile_errors=("numba.core.errors.NumbaError", "numba.cuda.core.errors.NumbaError"),
+    compile_functions=("numba.cuda.dispatcher:compile",),
 )

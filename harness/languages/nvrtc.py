@@ -22,4 +22,5 @@ LANGUAGE = _Nvrtc(
     modules=("cuda.bindings", "cuda.core"),
     launchers=("cuda.bindings", "cuda.core", "torch.cuda._utils", "torch.cuda.jiterator"),
     packages=("cuda-core", "cuda-bindings"),
+    compile_functions=("torch.cuda._utils:_nvrtc_compile",),
 )

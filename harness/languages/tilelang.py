@@ -10,4 +10,5 @@ LANGUAGE = Language(
     packages=("tilelang",),
     variables=("TILELANG_*", "TL_*", "TVM_*"),
     cache_variables=("TILELANG_CACHE_DIR", "TILELANG_TMP_DIR"),
+    compile_functions=("tilelang.jit:compile",),
 )

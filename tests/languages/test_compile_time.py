@@ -1,9 +1,13 @@
 """A compiler that runs inside a worker is held to `build_timeout`, and not to `timeout`."""
 
+import importlib
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scenarios import run, torch_candidate, triton_candidate, write_problem
+
+from harness.languages import LANGUAGES
 
 pytestmark = pytest.mark.slow
 
@@ -74,3 +78,12 @@ def test_torch_compile_in_the_first_call_is_off_the_clock(runs):
 
 def test_torch_compile_is_left_out_beside_an_interpreted_kernel(runs):
     assert runs["interpreted"].rows["slow"]["status"] == "pass"
+
+
+@pytest.mark.parametrize("language", LANGUAGES, ids=lambda language: language.name)
+def test_the_functions_that_count_as_compiling_exist(language):
+    if not (language.compile_functions and language.version()):
+        pytest.skip("it is not installed, or compiles outside the worker")
+    for name in language.compile_functions:
+        module, function = name.split(":")
+        assert f"def {function}(" in inspect.getsource(importlib.import_module(module))
