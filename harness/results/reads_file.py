@@ -43,6 +43,7 @@ class ReadsFile:
         self._append = append
         self._files: dict[tuple[str, str], int] = {}
         self._sets: dict[str, int] = {}  # by digest
+        self.changed: dict[str, str] = {}  # after `load`: by a row's id, a file that is not as it was
 
     def add(self, candidate: Candidate, result: Result, records: Iterable[Reads]) -> None:
         files: dict[tuple[str, str], int] = {}
@@ -74,8 +75,8 @@ class ReadsFile:
         The file is cut at a torn or damaged line, since the numbers after it would mean other files.
         """
         rows: dict[str, str] = {}
-        files: list[bool] = []  # whether each is current
-        sets: list[bool] = []
+        files: list[str | None] = []  # the path of each that has changed
+        sets: list[str | None] = []
         stamp_once = functools.cache(stamp)
         with self._path.open("r+b") as file:
             end = len(file.readline())
@@ -86,11 +87,13 @@ class ReadsFile:
                     break
                 for path, seen in entry["files"]:
                     self._files[path, seen] = len(files)
-                    files.append(stamp_once(path) == seen)
+                    files.append(None if stamp_once(path) == seen else path)
                 for numbers in entry["sets"]:
                     self._sets[digest(numbers)] = len(sets)
-                    sets.append(all(files[number] for number in numbers))
-                if all(sets[number] for number in entry["uses"]):
+                    sets.append(next(filter(None, (files[number] for number in numbers)), None))
+                if changed := next(filter(None, (sets[number] for number in entry["uses"])), None):
+                    self.changed[entry["row"]] = changed
+                else:
                     rows[entry["row"]] = entry["origin"]
                 end += len(line)
             file.truncate(end)
