@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -120,6 +121,7 @@ class _Plan:
     def ranked(self, verdicts: Verdicts) -> Iterator[list[Result]]:
         """Each case's usable rows. The fastest come first, since two problems may fit one module."""
         cases = defaultdict(list)
+        self.left |= dict.fromkeys(verdicts.absent, f"its solutions are not in the run {verdicts.folder}")
         for row in sorted(verdicts.rows, key=lambda row: -(row.speedup or 0)):
             if row.problem not in verdicts.problems:
                 self.left[row.problem] = f"{verdicts.workspace.root} has no such problem from harness.capture"
@@ -146,7 +148,7 @@ class _Plan:
         """The rows of one case. A module gets the first solution that works for it."""
         row, job = solutions[0]
         try:
-            with importing_from(job.candidate.problem.reference.parent):
+            with importing_from(*_folders(job)):
                 case = JudgedCase(_setup(row, job), job.candidate.problem.settings)
         except Unsuitable as reason:
             self.left[f"{row.problem} ({row.case})"] = str(reason)
@@ -156,8 +158,10 @@ class _Plan:
             if not modules:
                 return
             try:
-                with importing_from(job.candidate.path.parent, job.candidate.problem.reference.parent):
-                    self._fit(case, modules, row, job)
+                with switches.kept():  # a solution that allows TF32 must not do so for the whole program
+                    entries = self._build(case, modules, row, job)
+                with switches.kept():
+                    self._try_out(case, entries, row)
                 return
             except Unsuitable as reason:
                 self.left[_label(row)] = str(reason)
@@ -179,20 +183,31 @@ class _Plan:
         self.left |= {f"{some(paths)} for {row.problem} ({row.case})": why for why, paths in reasons.items()}
         return found
 
-    def _fit(self, case: JudgedCase, modules: list[nn.Module], row: Result, job: Job) -> None:
+    def _build(
+        self, case: JudgedCase, modules: list[nn.Module], row: Result, job: Job
+    ) -> dict[nn.Module, Entry]:
         if _setup(row, job).device != case.setup.device:
             raise Unsuitable("it was judged on another device than the fastest solution")
-        with switches.kept():  # a solution that allows TF32 must not do so for the whole program
+        with importing_from(job.candidate.path.parent, *_folders(job)):
             if row.file not in self._files:
                 load = Load(
                     case.setup, str(job.candidate.path), job.source, case.setup.root, False, (0, 0), None
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            entries = {module: case.build(module, model_class) for module in modules}
-        if not case.are_right(entries):
-            raise Unsuitable(_SHARED)
-        if (here := case.speedup(modules[0], entries[modules[0]])) < self._min_speedup:
+            return {module: case.build(module, model_class) for module in modules}
+
+    def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
+        """As the model will call them, with the process's own modules and switches."""
+        moved = switches.moved()
+        try:
+            if not case.are_right(entries):
+                raise Unsuitable(_SHARED)
+        except ModuleNotFoundError as error:
+            raise Unsuitable(f"it imports {error.name} in each call; move that to the file's top") from None
+        if switch := min(set(switches.moved()) ^ set(moved), default=None):
+            raise Unsuitable(f"each call sets {switch} for the whole program; put it back after the call")
+        if (here := case.speedup(*next(iter(entries.items())))) < self._min_speedup:
             raise Unsuitable(f"its speedup over the module itself is {here:.2f}x")
         found = Replacement(row.problem, row.case, row.solution, (), row.speedup or 0, here)
         self._chosen.append((found, case, entries))
@@ -209,6 +224,10 @@ class _Plan:
             for module, entry in entries.items():
                 tables[module][case.key] = entry
         return replaced, tables
+
+
+def _folders(job: Job) -> list[Path]:
+    return [job.candidate.problem.reference.parent, *filter(None, [job.root])]
 
 
 def _setup(row: Result, job: Job) -> Setup:

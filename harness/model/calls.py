@@ -10,7 +10,7 @@ import torch
 from harness.core.settings import Settings
 from harness.judge.closeness import outside
 from harness.judge.reference import as_real
-from harness.judge.tolerance import bounds_for, magnitude
+from harness.judge.tolerance import Bounds, bounds_for, magnitude, typical_values
 from harness.runtime.trees import describe, flatten
 
 PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
@@ -61,8 +61,11 @@ def inputs_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return tensors
 
 
-def agree(actual: Any, expected: Any, settings: Settings) -> bool:
-    """Whether two calls compute the same thing. It is no verdict, so it lets a few roundings and ties go."""
+def agree(actual: Any, expected: Any, settings: Settings, with_ties: bool = False) -> bool:
+    """Whether two calls compute the same thing. It is no verdict, so it lets a few roundings go.
+
+    Only `with_ties` may those few be off by more than a rounding of the largest value.
+    """
     got, wanted = flatten(actual), flatten(expected)
     if {at: describe(leaf) for at, leaf in got.items()} != {at: describe(x) for at, x in wanted.items()}:
         return False
@@ -72,7 +75,11 @@ def agree(actual: Any, expected: Any, settings: Settings) -> bool:
                 settings = replace(settings, precision="tf32")
             values = as_real(leaf).contiguous()
             bounds = bounds_for(values.dtype, magnitude(values), settings, margin=2)
-            if outside(as_real(got[path]), values, bounds).sum() > _MOST_OUTSIDE * values.numel():
+            if outside(found := as_real(got[path]), values, bounds).sum() > _MOST_OUTSIDE * values.numel():
+                return False
+            peak = max(typical_values(values).abs().tolist(), default=0.0)
+            widest = bounds_for(values.dtype, peak, replace(settings, atol=None), margin=2).atol
+            if not with_ties and outside(found, values, Bounds(bounds.atol + widest, bounds.rtol)).any():
                 return False
     return True
 

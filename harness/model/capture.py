@@ -31,6 +31,7 @@ from harness.results.files import writing
 from harness.runtime.models import Setup
 from harness.runtime.trees import flatten, tensors_in
 
+_DRAWS = 3  # two indices have only two orders, so of three draws two are alike
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z][a-z]|[A-Z]{3})|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -197,13 +198,13 @@ def _fault(draft: Draft, at: int, path: Path) -> str | None:
         if not agree(actual, expected, Settings()):
             return "its recorded operations do not give its output"
         model = setup.make_model(reference, reference.Model)
-        one, other = (tensors_in(flatten(model(*setup.make_inputs(reference, seed)))) for seed in (0, 1))
+        outputs = [tensors_in(flatten(model(*setup.make_inputs(reference, seed)))) for seed in range(_DRAWS)]
     except Exception as error:
         return f"its recorded operations fail ({type(error).__name__}: {error})"
-    if max(count_not_finite(one), count_not_finite(other)) > count_not_finite(tensors_in(flatten(expected))):
+    if max(map(count_not_finite, outputs)) > count_not_finite(tensors_in(flatten(expected))):
         return "it gives NaN or infinity on other values"
-    if all(map(torch.equal, one, other)):
-        return "its output depends on no input that can be varied"
+    if any(all(map(torch.equal, *pair)) for pair in itertools.combinations(outputs, 2)):
+        return "its inputs cannot be varied enough to change its output"
     return None
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from harness.core.settings import Settings
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
 from harness.model.state import tensors_of
-from harness.model.swap import ALIGNMENT, Entry, Swap, has_inner_hooks, key_of
+from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of
 from harness.model.trace import trace
 from harness.runtime.models import Setup
 from harness.runtime.torch_private import storage_address
@@ -24,8 +24,9 @@ class JudgedCase:
     """One case of a captured problem, with inputs as the judge drew them."""
 
     def __init__(self, setup: Setup, settings: Settings) -> None:
-        self.setup, self._settings = setup, settings
+        self.setup = setup
         reference = setup.load_reference()
+        self._agree = partial(agree, settings=settings, with_ties=hasattr(reference, "check_output"))
         self._record = reference.CAPTURED
         self._inputs = setup.make_inputs(reference, setup.seed)
         self._args, self._kwargs = reference.as_called(*self._inputs)
@@ -49,7 +50,7 @@ class JudgedCase:
 
     def require_same(self, module: nn.Module) -> None:
         """The class does not show an epsilon or an activation function. The trace does."""
-        if has_inner_hooks(module):
+        if any(inner_hooks(module)):
             raise Unsuitable("a module inside it has a hook, which a solution would not call")
         device = torch.empty(0, device=self.setup.device).device
         if other := next((each.device for each in self._weights(module) if each.device != device), None):
@@ -70,15 +71,15 @@ class JudgedCase:
                 given: Any = SimpleNamespace(get_init_inputs=partial(list, copies))
                 solution = self.setup.make_model(given, model_class)
             assign(tensors_of(solution) if isinstance(solution, nn.Module) else {}, by_name)
-            _share_memory(solution, copies, weights)
-            if agree(output := solution(*self._inputs), expected, self._settings):
+            if self._agree(output := solution(*self._inputs), expected):
+                _share_memory(solution, copies, weights)  # only now, since a first call may write into them
                 return Entry(solution, weights, fixed, _template(output, expected))
         raise Unsuitable("it does not give the module's output with the module's weights")
 
     def are_right(self, entries: dict[nn.Module, Entry]) -> bool:
         """A solution that keeps weights in a global is right only for the module that came last."""
         return all(
-            agree(entry(self._inputs), module.forward(*self._args, **self._kwargs), self._settings)
+            self._agree(entry(self._inputs), module.forward(*self._args, **self._kwargs))
             for module, entry in entries.items()
         )
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,24 +16,35 @@ from torch.utils import cpp_extension
 from harness.core.settings import Settings
 from harness.evaluator.session import Session
 from harness.languages.cuda.extensions import Extensions
+from harness.live.whose import users_module
 from harness.protocol.builds import BuildReply, BuildRequest
+from harness.worker.installed_code import installed_as
 
 _ARCHITECTURES = "TORCH_CUDA_ARCH_LIST"
 
 
 @contextlib.contextmanager
 def importing_from(*folders: Path) -> Iterator[None]:
-    """What is imported from these folders is forgotten afterwards, since others have files of those names."""
-    path, known = list(sys.path), set(sys.modules)
-    sys.path[:0] = map(str, folders)
+    """Inside, imports find what a worker's did: installed packages, and then these folders' files.
+
+    The process may hold other modules of those names, or older texts of them. It has them back afterwards.
+    """
+    names = {path.name.partition(".")[0] for folder in folders for path in folder.iterdir()} - {"__main__"}
+
+    def take_out() -> dict[str, ModuleType]:
+        found = [name for name in list(sys.modules) if name.partition(".")[0] in names and users_module(name)]
+        return {name: sys.modules.pop(name) for name in found}
+
+    path, hidden = list(sys.path), take_out()
+    installed = [each for each in path if installed_as(os.path.join(os.path.abspath(each), "module"))]
+    sys.path[:0] = [*installed, *map(str, folders)]
+    importlib.invalidate_caches()
     try:
         yield
     finally:
         sys.path[:] = path
-        for name in sys.modules.keys() - known:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and any(Path(file).is_relative_to(folder) for folder in folders):
-                del sys.modules[name]
+        take_out()
+        sys.modules.update(hidden)
 
 
 class _Builds:

@@ -17,6 +17,7 @@ from harness.runtime.trees import raw_bytes
 from harness.worker.watching import Watcher, is_plain, leaves, written_by
 
 _DEPTH = 4  # reaches the tensors in a module's cache object, and not all that a logger leads to
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -28,6 +29,15 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
             if isinstance(value, torch.Tensor):
                 found[f"{prefix}.{name}".lstrip(".")] = value
     return found
+
+
+def holders_in(module: nn.Module) -> list[Any]:
+    """The lists, dicts, sets and objects' attributes that its own attributes lead to, such as a config's."""
+    found: dict[int, Any] = {}
+    for name, value in vars(module).items():
+        if name not in _OF_EVERY_MODULE:
+            _find_holders(value, found, _DEPTH - 1)
+    return list(found.values())
 
 
 def require_model(model: Any, function: str) -> None:

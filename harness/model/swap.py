@@ -1,5 +1,6 @@
 """What stands in for a module's `forward`. All of it runs on every call, so it is kept cheap."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from harness.judge.reference import as_real
+from harness.judge.tolerance import BITS
 from harness.model.calls import Unsuitable, signature
-from harness.model.state import is_autocast
+from harness.model.state import holders_in, is_autocast
 from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
 
@@ -42,8 +45,16 @@ def _like(value: Any, template: Any) -> Any:
     return torch.empty_like(template, device=value.device).copy_(value)
 
 
-def has_inner_hooks(module: nn.Module) -> bool:
-    return any(vars(inner)[name] for inner in list(module.modules())[1:] for name in _HOOKS)
+def inner_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that a solution would not call."""
+    tables = [vars(inner)[name] for inner in list(module.modules())[1:] for name in _HOOKS]
+    return [*tables, *torch_private.global_forward_hooks()] if tables else []
+
+
+def _checksum(weight: torch.Tensor) -> torch.Tensor:
+    """The sum of each row's bits. It wraps around, and so loses no small change."""
+    values = torch.atleast_2d(as_real(weight.detach())).flatten(1)
+    return values.view(bits := BITS[values.itemsize]).sum(1, dtype=bits)
 
 
 class Swap:
@@ -60,12 +71,13 @@ class Swap:
         self.watch()
 
     def watch(self) -> None:
-        """Notes what the solutions were made from. A hook inside the module would no longer be called."""
-        modules = [vars(each) for each in self.module.modules()]
-        tables = [each[name] for each in modules for name in _TABLES]
-        tables += [each[name] for each in modules[1:] for name in _HOOKS]
+        """Notes what the solutions were made from."""
+        self._modules = modules = [vars(each) for each in self.module.modules()]
+        tables = [each[name] for each in modules for name in _TABLES] + inner_hooks(self.module)
+        tables += {id(each): each for inner in self.module.modules() for each in holders_in(inner)}.values()
         self._live = [*modules, *tables]
-        self._saved = [*(each | {"training": False} for each in modules), *map(dict, tables)]
+        self._saved = [*(each | {"training": False} for each in modules), *map(copy.copy, tables)]
+        self._checksums, self._was_trained = list(map(_checksum, self._weights)), False
         self._stamps = self._stamp()
         self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
 
@@ -77,6 +89,7 @@ class Swap:
             entry = None
         if entry is None or not self._may_call(entry, inputs):
             self.original_calls += 1
+            self._was_trained |= _needs_gradient(self._weights) or any(m["training"] for m in self._modules)
             return self.original(*args, **kwargs)
         self.solution_calls += 1
         if torch.is_grad_enabled():
@@ -87,15 +100,21 @@ class Swap:
     def is_current(self) -> bool:
         """Whether the module is in eval mode, with the attributes and weights that it had."""
         try:
-            return self._live == self._saved and self._stamp() == self._stamps
-        except (RuntimeError, ValueError):  # `==` has met another tensor or array in place of one
+            if self._live != self._saved or self._stamp() != self._stamps:
+                return False
+        except (RuntimeError, ValueError):  # `!=` has met another tensor or array in place of one
             return False
+        if self._was_trained:  # torch counts no write by batch norm, a fused optimizer or `weight.data`
+            if not all(map(torch.equal, map(_checksum, self._weights), self._checksums)):
+                self._saved = []
+            self._was_trained = False
+        return bool(self._saved)
 
     def _may_call(self, entry: Entry, inputs: list[torch.Tensor]) -> bool:
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *self._weights)):
+        if torch_private.is_transformed() or _needs_gradient(inputs + self._weights):
             return False
         for tensor in inputs:
-            if tensor.data_ptr() % ALIGNMENT:
+            if tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj():
                 return False
         if is_autocast() or not self.is_current():
             return False
@@ -116,6 +135,10 @@ class Swap:
         if self._was_own:
             return functools.partial, (self.original,)
         return functools.partial, (type(self.module).forward, self.module)
+
+
+def _needs_gradient(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
 def key_of(args: Any, kwargs: dict[str, Any]) -> Any:

@@ -48,6 +48,20 @@ def inductor_may_use_graphs() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def is_transformed() -> bool:
+    """Whether a tracer, a mode, vmap or forward-mode autograd has to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
+def global_forward_hooks() -> list[dict[int, Any]]:
+    return [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Grows with each operator that changes the tensor in place."""
     return tensor._version

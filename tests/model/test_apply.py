@@ -4,17 +4,21 @@ import copy
 import json
 import pickle
 import shutil
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 from scenarios import DEVICES, kernelgauge, stored_rows
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import harness
 from harness import Result
-from harness.results.reads_file import row_id
+from harness.results.reads_file import HEADER, row_id
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +41,23 @@ OF_LINEAR = {
     "packed": ("from _helper import ONE", "self.packed = weight.t() * ONE", "x @ self.packed + self.bias"),
     "wrong": ("", "", "x @ self.weight.t()"),
     "shared": ("KEPT = {}", "KEPT.update(self._parameters)", "x @ KEPT['weight'].t() + KEPT['bias']"),
+    "fussy": ("import os", "", "fussy(self, x)"),
     "by_columns": ("", "", "(self.weight @ x.t() + self.bias[:, None]).t()"),
 }
+# It is judged as a plain linear layer, and each test chooses what else it does.
+FUSSY = """
+def fussy(self, x):
+    habit = os.environ.get("HABIT")
+    if habit == "imports":
+        import _helper
+    if habit == "switches":
+        torch.set_float32_matmul_precision("high")
+    if habit == "folds" and not hasattr(self, "is_folded"):
+        self.is_folded = self.weight.mul_(2) is not None
+    y = x @ self.weight.t() / (2 if habit == "folds" else 1) + self.bias
+    y[0, 0] += habit == "errs"
+    return y
+"""
 CONFIG = "allow_torch_only: true\ntrials: 1\nstress: false\nmin_rounds: 3\nmax_rounds: 3\n"
 
 
@@ -56,7 +75,7 @@ def encoder():
 
 
 def linears():
-    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(5, 8)
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(10, 8)
 
 
 @dataclass
@@ -69,13 +88,13 @@ class Judged:
         model, x = make()
         return model.to(self.device).eval(), x.to(self.device)
 
-    def run_with(self, folder, **speedups):
+    def run_with(self, folder, case=None, **speedups):
         """A copy of the run with only these solutions of `linear`, so that no clock ranks them."""
         shutil.copytree(self.root / "results" / "run", folder := folder / "run")
         rows, reads = [], (folder / "reads.jsonl").read_text()
         for row in map(Result.from_dict, stored_rows(folder)):
             if row.problem == "linear" and row.solution in speedups:
-                rows.append(replace(row, speedup=speedups[row.solution]))
+                rows.append(replace(row, case=case or row.case, speedup=speedups[row.solution]))
                 reads = reads.replace(row_id(row), row_id(rows[-1]))
         (folder / "results.jsonl").write_text("".join(json.dumps(row.to_dict()) + "\n" for row in rows))
         (folder / "reads.jsonl").write_text(reads)
@@ -97,6 +116,7 @@ def judged(request, tmp_path_factory):
             (folder / "same.py").write_text(SAME)
     for name, (head, init, forward) in OF_LINEAR.items():
         (folder / f"{name}.py").write_text(LINEAR.format(head=head, init=init, forward=forward))
+    (folder / "fussy.py").write_text((folder / "fussy.py").read_text() + FUSSY)
     (folder / "_helper.py").write_text("ONE = 1\n")
     (root / "config.yaml").write_text(CONFIG)
     done = kernelgauge(root, "run", "--config", "config.yaml", "--device", found.device, "-o", "results/run")
@@ -143,7 +163,7 @@ def test_the_fastest_solution_that_works_is_taken(judged, tmp_path, capsys):
     run = judged.run_with(tmp_path, wrong=None, shared=4, packed=3, same=2)
     applied = harness.apply(model, run, min_speedup=0)
     assert [(each.solution, each.speedup) for each in applied.replaced] == [("packed", 3)]
-    assert {what.split()[0]: why for what, why in applied.left.items()} == {
+    assert {what.split()[0]: why for what, why in applied.left.items() if "/" in what} == {
         "linear/wrong": "it is incorrect",
         "linear/shared": "its instances share their weights",
     }
@@ -167,7 +187,13 @@ def test_an_output_gets_the_originals_strides(judged, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "other", [lambda x: x[:3], lambda x: x.t().contiguous().t(), lambda x: x.new_ones(41)[1:].view(5, 8)]
+    "other",
+    [
+        lambda x: x[:3],
+        torch._neg_view,
+        lambda x: x.t().contiguous().t(),
+        lambda x: x.new_ones(81)[1:].view(10, 8),
+    ],
 )
 def test_other_shapes_strides_and_alignments_run_the_original(swapped, other):
     model, x, applied = swapped
@@ -189,6 +215,87 @@ def test_a_changed_model_runs_the_original(swapped, change):
     change(model)
     torch.testing.assert_close(model(x), by_hand(model, x))
     assert (applied.solution_calls, "the originals" in repr(applied)) == (0, True)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_training_that_torch_does_not_count_as_a_write_is_seen(swapped, is_training):
+    """Batch norm's statistics and fused optimizers write as unseen as `.data` does."""
+    model, x, applied = swapped
+    for step in (0, 1e-2):
+        with torch.set_grad_enabled(not is_training):
+            model.train(is_training)(x)
+        for layer in model:
+            layer.weight.data[3, 3] += step
+        torch.testing.assert_close(model.eval()(x), by_hand(model, x))
+    assert applied.solution_calls == 2
+
+
+def test_a_change_inside_an_attribute_and_a_global_hook_run_the_original(judged):
+    model, x = judged.model(convolutional)
+    model[1].config = SimpleNamespace(sizes=[2])
+    applied = harness.apply(model, judged.root / "results" / "run", min_speedup=0)
+    model[1].config.sizes[0] = 3
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        model(x)
+    assert (applied.solution_calls, applied.original_calls) == (0, 3)
+
+
+def with_tangent(model, x):
+    with forward_ad.dual_level():
+        model(forward_ad.make_dual(x, x))
+
+
+def counting_flops(model, x):
+    with FlopCounterMode(display=False):
+        model(x)
+
+
+@pytest.mark.parametrize("call", [lambda model, x: torch.vmap(model)(x[None]), with_tangent, counting_flops])
+def test_what_has_to_see_each_operator_runs_the_original(swapped, call):
+    model, x, applied = swapped
+    call(model, x)
+    assert (applied.solution_calls, applied.original_calls) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        ("imports", "imports _helper in each call"),
+        ("switches", "for the whole program"),
+        ("errs", "does not give the module's output"),
+        ("folds", None),
+    ],
+)
+def test_a_solutions_habits_do_not_reach_the_model(judged, tmp_path, monkeypatch, habit, reason):
+    monkeypatch.setenv("HABIT", habit)
+    model, x = judged.model(linears)
+    expected = model(x)
+    applied = harness.apply(model, judged.run_with(tmp_path, fussy=3, same=2), min_speedup=0)
+    assert [each.solution for each in applied.replaced] == ["fussy" if habit == "folds" else "same"]
+    assert habit == "folds" or reason in repr(applied)
+    assert torch.get_float32_matmul_precision() == "highest"
+    torch.testing.assert_close((model(x), by_hand(model, x)), (expected, expected))
+
+
+def test_a_helper_is_read_from_its_file_whatever_the_process_has_imported(judged, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "_helper", older := ModuleType("_helper"))
+    older.ONE = 2
+    applied = harness.apply(judged.model(linears)[0], judged.run_with(tmp_path, packed=2), min_speedup=0)
+    assert (len(applied.replaced), sys.modules["_helper"]) == (1, older)
+    assert "its solutions are not in the run" in applied.left["max_pool2d"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"set": {"rows": 3}}, {"sweep": {"options": {"rows": [3, 4], "cols": [8]}}}]
+)
+def test_a_shape_of_set_or_of_a_sweep_is_served(judged, tmp_path, options):
+    run = judged.run_with(tmp_path, same=2, case="3x8-float32")
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"command": record["command"] | options}))
+    model, x = judged.model(linears)
+    applied = harness.apply(model, run, min_speedup=0)
+    model(x[:3].clone()), model(x), model(x)
+    assert (applied.solution_calls, applied.original_calls) == (2, 4)
 
 
 def test_a_solution_that_holds_a_weight_shares_its_memory(judged, tmp_path):
@@ -248,6 +355,14 @@ def test_a_file_that_changed_since_its_verdict_is_refused(judged, tmp_path, file
     finally:
         path.write_text(text)
     assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_a_changed_file_that_no_text_names_is_named(judged, tmp_path):
+    run = judged.run_with(tmp_path, same=2)
+    entry = {"row": row_id(Result.from_dict(stored_rows(run)[0])), "origin": "", "uses": [0], "sets": [[0]]}
+    (run / "reads.jsonl").write_text(HEADER + json.dumps(entry | {"files": [["/a/table.bin", "1"]]}) + "\n")
+    with pytest.raises(harness.UsageError, match=r"/a/table\.bin, which was opened while linear/same"):
+        harness.apply(judged.model(linears)[0], run)
 
 
 def test_a_problem_that_capture_did_not_write_is_not_run(judged, tmp_path):

@@ -108,6 +108,13 @@ def test_indices_masks_and_tables_are_the_real_ones(tmp_path):
     assert torch.equal(one.sort().values, ids.sort().values)
 
 
+def test_too_few_indices_to_shuffle_make_no_problem(tmp_path):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Tanh())
+    assert (
+        "cannot be varied enough" in harness.capture(model, torch.tensor([[1], [2]]), root=tmp_path).left["0"]
+    )
+
+
 def test_learnt_weights_are_not_written(tmp_path):
     (problem,) = harness.capture(nn.Linear(8, 5), torch.randn(5, 8), root=tmp_path).problems
     assert {each.name for each in problem.folder.iterdir()} == {"reference.py", "problem.yaml"}
