@@ -18,6 +18,7 @@ from harness.core.result import Result
 from harness.languages.triton.sending import function_of
 from harness.live.refusals import with_advice
 from harness.live.sending import Sender
+from harness.live.weights import Weights, weights_beside, weights_of
 from harness.runtime.calls import signature_of
 
 _HEAD = '''\
@@ -39,11 +40,12 @@ def judge_live(
         folder, paths, homes = Path(name).resolve(), [], dict[str, str | None]()
         taken = {Path(each).stem for each in candidates if not callable(each)}
         try:
-            problem = _write_reference(folder, reference, inputs) if callable(reference) else reference
+            is_live = callable(reference)
+            problem, weights = _write_reference(folder, reference, inputs) if is_live else (reference, {})
             for index, each in enumerate(candidates):
                 if callable(each):
                     path = folder / f"candidate-{index}" / f"{_new_name(each, taken)}.py"
-                    _write_candidate(path, each, reference)
+                    _write_candidate(path, each, weights)
                     homes[str(path)] = _written_in(each)
                 paths.append(str(path) if callable(each) else os.fspath(each))
         except OSError as error:
@@ -77,10 +79,10 @@ def _checked(reference: Any, candidates: Any, inputs: Any) -> list[Any]:
     return listed
 
 
-def _write_reference(parent: Path, reference: Any, inputs: Any) -> Path:
+def _write_reference(parent: Path, reference: Any, inputs: Any) -> tuple[Path, Weights]:
     (folder := parent / "reference" / _new_name(reference, set())).mkdir(parents=True)
     model, drawing = Sender(folder, "reference"), Sender(folder, "inputs")
-    model.send(reference, f"The reference {folder.name}")
+    model.send(reference, f"The reference {folder.name}", functools.partial(weights_of, reference))
     drawing.send((inputs, _signature(reference)), "`inputs`")
     text = (
         _HEAD.format(digest=_digest(folder), imports="")
@@ -88,15 +90,15 @@ def _write_reference(parent: Path, reference: Any, inputs: Any) -> Path:
         + f"get_inputs = sent.inputs_of(__file__, Model, {_written_in(inputs) or 'inputs'!r})\n"
     )
     (path := folder / "reference.py").write_text(text, encoding="utf-8")
-    return path
+    return path, model.weights
 
 
-def _write_candidate(path: Path, candidate: Any, reference: Any) -> None:
+def _write_candidate(path: Path, candidate: Any, weights: Weights) -> None:
     path.parent.mkdir()
-    is_module = isinstance(reference, torch.nn.Module)
-    weights = [*reference.named_parameters(), *reference.named_buffers()] if is_module else []
     sender = Sender(path.parent, "candidate")
-    sender.send(candidate, f"The candidate {path.stem}", dict(weights))
+    sender.send(
+        candidate, f"The candidate {path.stem}", functools.partial(weights_beside, weights, candidate)
+    )
     imports = "".join(f"import {name}\n" for name in sender.language_modules)  # as a file would show them
     arguments = f"{_written_in(candidate) or path.stem!r}, {bool(sender.names & {'load_inline', 'load'})}"
     text = _HEAD.format(digest=_digest(path.parent), imports=imports)

@@ -13,7 +13,7 @@ import pkgutil
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -24,6 +24,7 @@ import torch
 from harness.languages import language_of
 from harness.languages.triton import sending as kernels
 from harness.live.refusals import refusal
+from harness.live.weights import Weights
 from harness.live.whose import extension_file, is_users, users_module
 from harness.runtime import sent
 from harness.runtime.torch_private import OpOverload, OpOverloadPacket
@@ -60,6 +61,7 @@ class Sender:
         self.path = folder / f"{role}.pt"
         self.names: set[str] = set()  # of globals and attributes
         self.binaries: dict[Path, _Call] = {}
+        self.weights: Weights = {}
         self._role = role
         self._met: list[Any] = []  # which also keeps their ids from being used again
         self._imported: set[str] = set()
@@ -72,17 +74,17 @@ class Sender:
     def language_modules(self) -> list[str]:
         return sorted(filter(language_of, self._imported | (self.names & sys.modules.keys())))
 
-    def send(self, value: Any, what: str, weights: Mapping[str, torch.Tensor] = {}) -> None:
-        """`what` names it in errors. Of the `weights`, those are sent that it holds."""
+    def send(self, value: Any, what: str, find_weights: Callable[[list[Any]], Weights] | None = None) -> None:
+        """`what` names it in errors. `find_weights` is given all the objects that it holds."""
         sender = self
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, obj: Any) -> Any:
                 return sender._reduce(obj, super().reducer_override)
 
-        def held() -> dict[str, torch.Tensor]:
-            met = set(map(id, self._met))
-            return {name: tensor for name, tensor in weights.items() if id(tensor) in met}
+        def held() -> Weights:
+            self.weights = find_weights(self._met) if find_weights else {}
+            return self.weights
 
         payload = value, _Later(self._rest), _Later(held)
         pickling: Any = SimpleNamespace(Pickler=Pickler, __name__="cloudpickle")

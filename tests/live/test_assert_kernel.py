@@ -11,6 +11,7 @@ from scenarios import REFERENCE
 
 from harness import UsageError, testing
 from harness.evaluator.session import Session
+from harness.live.weights import weights_beside, weights_of
 from harness.testing import assert_kernel
 
 pytestmark = pytest.mark.slow
@@ -133,4 +134,14 @@ def test_a_function_that_ignores_a_weight_of_ones_is_caught():
         return x + layer.shift
 
     with pytest.raises(AssertionError, match="fragile"):
-        assert_kernel(function, layer, **LAYER)
+        assert_kernel(function, lambda x, *, cache: layer(x, cache=cache), **LAYER)
+
+
+def test_a_function_has_the_weights_of_the_modules_and_views_that_it_holds():
+    layer, other, loose = Layer(), Layer(), torch.nn.Parameter(torch.ones(1))
+    assert list(weights_of(len, [layer, layer.weight])) == ["weight", "shift"]
+    assert set(weights_of(len, [layer, loose])) == {"held0.weight", "held0.shift", "held1"}
+    given = weights_of(layer, [])
+    assert list(weights_beside(given, len, [layer.weight.data[None], other.shift])) == ["weight"]
+    assert list(weights_beside(given, len, [other])) == ["weight", "shift"]
+    assert list(weights_beside(given, len, [other, layer.shift])) == ["shift", "own.weight", "own.shift"]
