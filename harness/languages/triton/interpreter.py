@@ -25,6 +25,7 @@ def interpret() -> None:
     for name, method in untimed(lambda *_, **__: [0.0] * 3).items():
         setattr(Autotuner, name, method)
     _accept_what_a_gpu_does(interpreter)
+    _refuse_compiled_kernels()
     _refuse_libdevice()
     _refuse_bfloat16_arithmetic(interpreter)
     _widen_bfloat16_products(interpreter)
@@ -54,6 +55,16 @@ class _NoBinary:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InterpreterLimit(f"Triton's interpreter has no compiled kernel to read '{name}' from")
+
+
+def _refuse_compiled_kernels() -> None:
+    """Gluon ignores the interpreter. Its launch would do nothing, and the output would look wrong."""
+    from triton import JITFunction
+
+    def refuse(function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise InterpreterLimit(f"{function.__name__} is not a @triton.jit kernel; Gluon has no interpreter")
+
+    JITFunction.run = refuse
 
 
 def _refuse_libdevice() -> None:
