@@ -49,7 +49,8 @@ def main() -> int:
     over_others: dict[str, float] = {}
     for (problem, case), rows in by_case(run).items():
         timed = {row["solution"]: row for row in rows if row["status"] == "pass" and row["speedup"]}
-        missing += [f"{problem}/{row['solution']} {case}" for row in rows if row["solution"] not in timed]
+        wanted = [row["solution"] for row in rows if row["reason"] != "missing_language"]
+        missing += [f"{problem}/{solution} {case}" for solution in wanted if solution not in timed]
         solutions = [row for row in timed.values() if row["role"] == "candidate"]
         if not solutions or _COMPILE not in timed:
             missing.append(f"{problem} {case}")

@@ -1,9 +1,14 @@
 """The bundled problems and their solutions."""
 
+import itertools
 import json
+import random
+import runpy
 import shutil
+from importlib.util import find_spec
 
 import pytest
+import torch
 import yaml
 from scenarios import CHECKOUT, DEVICES, kernelgauge
 
@@ -51,6 +56,16 @@ def test_the_triton_solutions_are_right_in_the_interpreter(tmp_path):
     assert others == {"matmul_gelu": ("built", "interpreter_limit")}  # it has inline assembly
 
 
+def test_with_no_gpu_gluon_is_built_and_helion_is_skipped_and_the_run_succeeds(tmp_path):
+    workspace(tmp_path, "[gh]*.py", lambda name, shapes: shapes[:1] * (name in ("moe_router", "rms_norm")))
+    done = kernelgauge(tmp_path, "--device", "cpu", "--json")
+    assert {row["solution"]: (row["status"], row["reason"]) for row in rows_of(done)} == {
+        "gluon_lanes": ("built", "interpreter_limit"),
+        "helion_row": ("skipped", "no_gpu" if find_spec("helion") else "missing_language"),
+    }
+    assert done.returncode == 0
+
+
 def test_weights_count_towards_what_the_interpreter_is_spared(tmp_path):
     workspace(tmp_path, "triton_*.py", lambda name, shapes: shapes[1:2] if name == "embedding_bag" else [])
     (row,) = rows_of(kernelgauge(tmp_path, "--device", "cpu", "--json"))
@@ -79,6 +94,60 @@ def test_masked_rows_and_large_partial_sums_are_right(tmp_path, name, device):
     assert row["status"] == "pass", row["message"]
 
 
+@pytest.fixture
+def router():
+    """The reference's names, for four groups of two experts, of which two groups and three experts win."""
+    names = runpy.run_path(CHECKOUT / "problems/moe_router/reference.py")["check_output"].__globals__
+    names.update(experts=8, groups=4, kept_groups=2, k=3)
+    return names
+
+
+def objection(router, bias, chosen, weights=None):
+    """For one token whose logits are all zero, so that the bias alone ranks the experts."""
+    weights = weights or [router["TOTAL_WEIGHT"] / len(chosen)] * len(chosen)
+    inputs, output = (
+        (torch.zeros(1, 8), torch.tensor(bias)),
+        (torch.tensor([weights]), torch.tensor([chosen])),
+    )
+    try:
+        return router["check_output"](inputs, output, None)
+    except AssertionError as error:
+        return str(error)
+
+
+def best_sets(values, count):
+    """Every set of `count` keys that some way to break the ties puts first."""
+    best = sorted(values.values())[-count:]
+    return [keys for keys in itertools.combinations(values, count) if sorted(map(values.get, keys)) == best]
+
+
+def test_the_routers_check_accepts_exactly_the_choices_that_ties_allow(router):
+    draws = random.Random(0)
+    for _ in range(20):
+        bias = draws.choices([0.0, 0.25, 0.5], k=8)
+        right = {
+            chosen
+            for kept in best_sets({group: bias[2 * group] + bias[2 * group + 1] for group in range(4)}, 2)
+            for chosen in best_sets({expert: bias[expert] for expert in range(8) if expert // 2 in kept}, 3)
+        }
+        every = itertools.combinations(range(8), 3)
+        assert {each for each in every if not objection(router, bias, draws.sample(each, 3))} == right, bias
+
+
+@pytest.mark.parametrize(
+    ("chosen", "weights", "fault"),
+    [
+        ([0, 1, 8], None, "out of range"),
+        ([0, 1, -1], None, "out of range"),
+        ([0, 1, 0], None, "chosen twice"),
+        ([0, 1, 2], [0.834, 0.833, 0.833], "a weight"),
+        ([0, 1, 2], [2.5 / 3, 2.5 / 3, torch.nan], "a weight"),
+    ],
+)
+def test_the_routers_check_names_the_fault(router, chosen, weights, fault):
+    assert fault in objection(router, [0.0] * 8, chosen, weights)
+
+
 OTHER_SHAPES = {
     "softmax": [*LONG_ROWS, {"rows": 150, "cols": 33000}, {"rows": 1, "cols": 3000000}],
     "row_sum": LONG_ROWS,
@@ -88,13 +157,22 @@ OTHER_SHAPES = {
     "matmul_gelu": [{"m": 300, "n": 264, "k": 72}, {"m": 70, "n": 33, "k": 200}],
     "top_k_routing": [{"tokens": 33, "experts": 8, "k": 2}, {"tokens": 33, "experts": 255, "k": 8}],
     "depthwise_conv": [{"batch": 3, "channels": 2, "length": 3}],
+    "fp8_matmul": [{"m": 1, "n": 3, "k": 128}, {"m": 1100, "n": 264, "k": 256}],
+    "moe_router": [
+        {"tokens": 33, "experts": 384, "groups": 1, "kept_groups": 1, "k": 8},
+        {"tokens": 70, "experts": 64, "groups": 32, "kept_groups": 9, "k": 3},
+    ],
+    "decode_attention": [
+        {"batch": 2, "heads": 3, "kv_heads": 3, "capacity": 9001, "dim": 16},
+        {"batch": 2, "heads": 20, "kv_heads": 1, "capacity": 5, "dim": 256},
+    ],
 }
 
 
 @pytest.mark.gpu
 @pytest.mark.nvcc
 def test_the_paths_that_no_bundled_case_takes_are_right_too(tmp_path):
-    workspace(tmp_path, "[ct][ur]*.py", lambda name, _: OTHER_SHAPES.get(name))
+    workspace(tmp_path, "[cgt][lur]*.py", lambda name, _: OTHER_SHAPES.get(name))
     (tmp_path / "untimed.yaml").write_text("timing: false\n")
     rows = rows_of(kernelgauge(tmp_path, "--device", "cuda", "--config", "untimed.yaml", "--json"))
     assert {row["problem"] for row in rows} == OTHER_SHAPES.keys()
