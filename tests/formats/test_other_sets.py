@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from harness.core.errors import UsageError
 from harness.formats.files import read_code
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
-from harness.runtime.sets import rules
+from harness.runtime.sets import conduct, rules
 from harness.runtime.sets.draws import draw
 
 TASK = """\
@@ -179,6 +180,7 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "one_short.json": in_triton("scale[(1,)](x, y, len(x) - 1, 1 / divisor)"),
         "wrong.json": in_triton("scale[(1,)](x, y, len(x), 0.5)"),
         "plain.py": "def run(x, divisor):\n    return x / divisor\n",
+        "timer.py": "import torch\ntorch.cuda.Event.elapsed_time = None\nrun = lambda x, by: x / by\n",
         "escapes.json": solution({"../main.py": "go = 1"}, "../main.py::go"),
         "tvm.json": solution({"main.cu": ""}, "main.cu::go", language="cuda"),
     }
@@ -191,6 +193,7 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "wrong": ("incorrect", "incorrect"),
         "plain": ("torch_only", "correct"),
         "beside": ("torch_only", "correct"),
+        "timer": ("torch_only", "incorrect"),
         "escapes": ("compile_error", "not_compiled"),
         "tvm": ("skipped", None),
     }
@@ -347,3 +350,14 @@ def test_sol_execbench_draws_by_name():
 def test_sol_execbenchs_rule(first, wanted, tolerance, is_right):
     actual, expected = (torch.tensor([value, *[1.0] * 199]) for value in (first, wanted))
     assert (rules.sol_execbench(actual, expected, tolerance) is None) is is_right
+
+
+def test_sol_execbench_allows_new_threads_only_in_the_first_call():
+    done = threading.Event()
+    call = conduct.watched(lambda: threading.Thread(target=done.wait).start())
+    try:
+        call()
+        with pytest.raises(RuntimeError, match="threads running"):
+            call()
+    finally:
+        done.set()

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from harness.core.definitions import Custom, Scalar, Stored, Suite, shape_of
 from harness.protocol.worker import CaseSetup
 from harness.runtime.models import load_module
-from harness.runtime.sets import rules
+from harness.runtime.sets import conduct, rules
 from harness.runtime.sets.convention import Convention, Function, run_reference
 from harness.runtime.sets.draws import draw, dtype_of
 from harness.runtime.sets.solution import EntryPoint
@@ -48,8 +48,9 @@ class _Case(Convention):
         self._outputs = [
             (shape_of(each, self._sizes), dtype_of(each)) for each in suite.definition.outputs.values()
         ]
-        # SOL-ExecBench hands out zeros, on which a solution may rely there.
-        self._allocate = torch.zeros if setup.lenient and not suite.is_flashinfer else torch.empty
+        self._as_sol_execbench = setup.lenient and not suite.is_flashinfer
+        # It hands out zeros, on which a solution may rely there.
+        self._allocate = torch.zeros if self._as_sol_execbench else torch.empty
 
     def call_reference(self, *inputs: Any) -> Any:
         return self._as_outputs(run_reference(self._module.run, self._device, *inputs))
@@ -62,9 +63,11 @@ class _Case(Convention):
             function(*inputs, *outputs)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-        if self._takes_destinations(function):
-            return with_destinations
-        return lambda *inputs: self._as_outputs(function(*inputs))
+        def returning(*inputs: Any) -> Any:
+            return self._as_outputs(function(*inputs))
+
+        bound = with_destinations if self._takes_destinations(function) else returning
+        return conduct.watched(bound) if self._as_sol_execbench else bound
 
     def get_inputs(self) -> tuple[Any, ...]:
         given, made = self._workload.inputs, {}
