@@ -1,6 +1,7 @@
 """The build stage: makes a dry run of a candidate away from the GPU, and decides where it is judged."""
 
 import contextlib
+import re
 import time
 
 from harness.core.records import digest
@@ -21,6 +22,7 @@ _CERTAIN = (
 )
 _FROM_A_BUILD = (Status.COMPILE_ERROR, Status.SKIPPED)
 _WITHOUT_ITS_GPU = (Status.RUNTIME_ERROR, Status.CRASH, Status.TORCH_ONLY)
+_CUDA_IS_ABSENT = re.compile("no NVIDIA driver|driver version is insufficient|No CUDA GPUs|no CUDA-capable")
 
 
 def prepare(job: Job, session: Session) -> None:
@@ -56,8 +58,10 @@ def assign_kernel_folder(job: Job, session: Session) -> None:
 
 
 def without_gpu(job: Job, session: Session, status: Status, message: str | None) -> Finding | None:
-    """What a row becomes that went wrong on the CPU, if the candidate's language runs only on a GPU."""
+    """What a row becomes that went wrong on the CPU, if the candidate or its language needs a GPU."""
     needy = [language.title for language in job.kernel_languages if not language.has_interpreter]
+    if status is Status.RUNTIME_ERROR and _CUDA_IS_ABSENT.search(message or ""):
+        needy.append("a call to CUDA")
     if session.gpu or not needy or status not in _WITHOUT_ITS_GPU:
         return None
     return Finding(

@@ -181,6 +181,7 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "wrong.json": in_triton("scale[(1,)](x, y, len(x), 0.5)"),
         "plain.py": "def run(x, divisor):\n    return x / divisor\n",
         "timer.py": "import torch\ntorch.cuda.Event.elapsed_time = None\nrun = lambda x, by: x / by\n",
+        "on_gpu.py": "def run(x, divisor):\n    return x.cuda() / divisor\n",
         "escapes.json": solution({"../main.py": "go = 1"}, "../main.py::go"),
         "tvm.json": solution({"main.cu": ""}, "main.cu::go", language="cuda"),
     }
@@ -194,6 +195,7 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "plain": ("torch_only", "correct"),
         "beside": ("torch_only", "correct"),
         "timer": ("torch_only", "incorrect"),
+        "on_gpu": ("skipped", None) if device == "cpu" else ("torch_only", "correct"),
         "escapes": ("compile_error", "not_compiled"),
         "tvm": ("skipped", None),
     }
