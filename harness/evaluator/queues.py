@@ -1,4 +1,4 @@
-"""Which built job a runner takes next. A problem's candidates stay where its reference is cached."""
+"""Which job is built next, and which built job a runner takes next."""
 
 import time
 from collections import deque
@@ -32,8 +32,50 @@ class Submission:
         return self.job.candidate.problem.content_hash
 
 
+class Unbuilt:
+    """The jobs that wait for a builder, and those that have one. Not thread-safe.
+
+    A long build that starts last keeps a whole batch waiting, so such jobs may go ahead of their turn. They
+    get at most half of the builders that way. The others keep to the order, so rows keep coming.
+    """
+
+    def __init__(self) -> None:
+        self.queue: deque[Submission] = deque()
+        self.building: set[Submission] = set()
+        self._long: deque[Submission] = deque()  # a part of `queue`
+        self._ahead: set[Submission] = set()  # a part of `building`
+
+    def hurry(self, submission: Submission) -> None:
+        if submission in self.queue:
+            self._long.append(submission)
+
+    def withdraw(self, submission: Submission) -> bool:
+        """False if it does not wait here."""
+        if submission not in self.queue:
+            return False
+        self.queue.remove(submission)
+        if submission in self._long:
+            self._long.remove(submission)
+        return True
+
+    def start(self, builders: int) -> Submission:
+        submission = self.queue[0]
+        if self._long and len(self._ahead) < builders // 2:
+            self._ahead.add(submission := self._long[0])
+        self.withdraw(submission)
+        self.building.add(submission)
+        return submission
+
+    def end(self, submission: Submission) -> None:
+        self.building.remove(submission)
+        self._ahead.discard(submission)
+
+
 class Waiting:
-    """The jobs for one kind of runner, by problem. Not thread-safe."""
+    """The jobs for one kind of runner, by problem. Not thread-safe.
+
+    A problem's candidates stay where its reference is cached.
+    """
 
     def __init__(self) -> None:
         self._by_problem: dict[str, deque[Submission]] = {}

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -15,9 +15,10 @@ from harness.core.result import Result, Status
 from harness.evaluator.events import Activity, Finished, OnEvent, ignore
 from harness.evaluator.executor import DeviceRunner, Executor, Outcome, RunnerAbsent, RunnerLost
 from harness.evaluator.job import Job
-from harness.evaluator.queues import Submission
+from harness.evaluator.queues import Submission, Unbuilt
 from harness.evaluator.runner_pool import RunnerPool, RunnerSlot
 from harness.evaluator.store import KeepsReads, Store
+from harness.languages.cuda.forecast import may_build_slowly
 
 _WINDOW, _WINDOW_PER_RUNNER = 128, 16  # jobs in flight, which bounds the supervisor's memory
 _MOST_LOSSES = 3  # a candidate may be what takes runners down
@@ -39,8 +40,7 @@ class Scheduler:
         self._storing = threading.Lock()
         self._closed = False
         self._submissions: dict[int, Submission] = {}
-        self._unbuilt: deque[Submission] = deque()
-        self._building = 0
+        self._unbuilt = Unbuilt()
         self._pools: defaultdict[str, RunnerPool] = defaultdict(RunnerPool)
         self._threads: list[threading.Thread] = []
         self._quiet = False
@@ -77,7 +77,7 @@ class Scheduler:
             if self._closed:
                 raise MachineError("The evaluator has been closed.", "")
             self._submissions[id(job)] = submission
-            self._unbuilt.append(submission)
+            self._unbuilt.queue.append(submission)
             self._dispatch()
         return submission.done
 
@@ -88,19 +88,22 @@ class Scheduler:
         with self._lock:
             if not (submission := self._submissions.get(id(job))):
                 return
-            if submission in self._unbuilt:
-                self._unbuilt.remove(submission)
-            elif not any(pool.withdraw(submission) for pool in self._pools.values()):
+            if not any(place.withdraw(submission) for place in (self._unbuilt, *self._pools.values())):
                 return
             self._dispatch()
         self._finish(submission)
 
     def run(self, jobs: Iterable[Job], store: Store, on_event: OnEvent = ignore) -> None:
-        """Submits jobs as there is room, and waits for them. A second call finds the judges warm."""
+        """Submits jobs as there is room, and waits for them. A second call finds the judges warm.
+
+        The jobs are one batch, so long builds may start ahead of their turn. `submit` alone keeps the order.
+        """
         ended: SimpleQueue[Future[None]] = SimpleQueue()
         in_flight = 0
         for job in jobs:
             self.submit(job, store, on_event).add_done_callback(ended.put)
+            if may_build_slowly(job.source):
+                self._hurry(job)
             in_flight += 1
             while in_flight >= self.window or not ended.empty():
                 _next(ended).result()
@@ -126,6 +129,11 @@ class Scheduler:
         for submission in list(self._submissions.values()):
             self._finish(submission)
 
+    def _hurry(self, job: Job) -> None:
+        with self._lock:
+            if submission := self._submissions.get(id(job)):
+                self._unbuilt.hurry(submission)
+
     def _add(self, runner: DeviceRunner) -> None:
         slot = RunnerSlot(runner)
         thread = threading.Thread(target=self._serve, args=(slot,), name=runner.name, daemon=True)
@@ -149,15 +157,14 @@ class Scheduler:
             for submission in (submission for pool in quiet for submission in pool.waiting):
                 submission.since = time.monotonic()
         if not (self._quiet or any(pool.waiting.is_overdue for pool in quiet)):
-            while self._unbuilt and self._building < self.executor.builders:
-                if len(self._builders) <= self._building:
+            while self._unbuilt.queue and len(self._unbuilt.building) < self.executor.builders:
+                if len(self._builders) <= len(self._unbuilt.building):
                     (thread := threading.Thread(target=self._serve_builds, daemon=True)).start()
                     self._builders.append(thread)
-                self._building += 1
-                self._to_build.put((self._unbuilt.popleft(), len(self._submissions) == 1))
+                self._to_build.put((self._unbuilt.start(self.executor.builders), len(self._submissions) == 1))
             for pool in others:
                 pool.start_jobs()
-        if quiet and not self._building and not any(pool.busy for pool in others):
+        if quiet and not self._unbuilt.building and not any(pool.busy for pool in others):
             self._quiet = True
             for pool in quiet:
                 pool.start_jobs()
@@ -183,7 +190,7 @@ class Scheduler:
         except BaseException as error:
             failure = error
         with self._lock:
-            self._building -= 1
+            self._unbuilt.end(submission)
             if submission.job.abandoned:
                 kind = None
             elif kind is not None:
@@ -217,7 +224,7 @@ class Scheduler:
         with self._lock:
             self._pools[slot.runner.kind].rest(slot)
             if goes_back:
-                self._unbuilt.appendleft(submission)
+                self._unbuilt.queue.appendleft(submission)
             self._dispatch()
         if not goes_back:
             self._finish(submission, failure)

@@ -158,6 +158,50 @@ def test_a_runner_stays_with_the_problems_that_it_knows(monkeypatch):
     assert waiting.take("a").problem == "r"
 
 
+@pytest.mark.parametrize(
+    ("as_batch", "order"), [(True, [0, 1, 5, 2, 3, 4, 6, 7]), (False, [0, 1, 2, 3, 4, 5, 6, 7])]
+)
+def test_a_batch_gives_half_its_builders_to_long_builds(as_batch, order):
+    """Job 0 holds one builder until job 5 starts, and job 5 holds the other to the end."""
+    batch, started, rows = [job(number) for number in range(8)], [], Rows()
+    for each in batch[5:7]:
+        each.source = "torch::nn::functional::pad(x, options)"
+    submitted = threading.Event()
+    has_started = [threading.Event() for _ in batch]
+
+    def build(job):
+        number = int(job.candidate.name)
+        started.append(number)
+        has_started[number].set()
+        ends_after = {0: has_started[5], 1: submitted, 5: has_started[7]}
+        assert number not in ends_after or ends_after[number].wait(PATIENCE_S)
+
+    def jobs():
+        yield batch[0]
+        has_started[0].wait(PATIENCE_S)
+        yield from batch[1:]
+        submitted.set()
+
+    with scheduling(DeviceRunner("a"), in_build=build) as scheduler:
+        scheduler.executor.builders = 2
+        if as_batch:
+            scheduler.run(jobs(), rows)
+        else:
+            for future in [scheduler.submit(each, rows) for each in jobs()]:
+                future.result(PATIENCE_S)
+    assert started == order
+    assert_one_row_each(rows, 8)
+
+
+def test_a_long_build_that_is_withdrawn_never_starts():
+    unbuilt = queues.Unbuilt()
+    first, long = (queues.Submission(job(number), Rows(), ignore) for number in range(2))
+    unbuilt.queue += first, long
+    unbuilt.hurry(long)
+    assert unbuilt.withdraw(long)
+    assert unbuilt.start(builders=2) is first
+
+
 def test_work_in_flight_is_bounded():
     rows, ahead = Rows(), []
 
