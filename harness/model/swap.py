@@ -53,7 +53,7 @@ def inner_hooks(module: nn.Module) -> list[dict[int, Any]]:
 
 def _checksum(weight: torch.Tensor) -> torch.Tensor:
     """The sum of each row's bits. It wraps around, and so loses no small change."""
-    values = torch.atleast_2d(as_real(weight.detach())).flatten(1)
+    values: torch.Tensor = torch.atleast_2d(as_real(weight.detach())).flatten(1)
     return values.view(bits := BITS[values.itemsize]).sum(1, dtype=bits)
 
 
