@@ -39,6 +39,7 @@ PathLike = str | os.PathLike[str]
 Code = PathLike | Callable[..., Any]
 
 KEPT_CHECKS = 50
+POINTS = "points"  # in a run of `tune`, the files of the points that change a helper
 # A resumed run may change these. No stored row depends on them, but for a refused read, which is tried again.
 _FREE_ON_RESUME = ("ray", "jobs", "cache_limit_gb", "baselines", "readable")
 _OF_ONE_SOLUTION = {"profile": "profiles", "tune": "tune"}  # commands, and their folders in results/
@@ -179,6 +180,8 @@ def _outputs(request: Request, candidates: list[Candidate]) -> Iterator[str]:
         yield from SWEEP_FILES
     if request.tree:
         yield "kernelbench"
+    if request.command == "tune":
+        yield POINTS
     if request.command == "profile":
         yield "profile.jsonl"
         yield from (

@@ -70,7 +70,7 @@ def tune(
     from harness.cli.gates import Gates
     from harness.cli.progress import Display
     from harness.cli.tune_view import print_points, show_standings
-    from harness.tuning.saving import require_room_beside, save_beside
+    from harness.tuning.saving import require_room_beside
     from harness.tuning.tuner import Tuner
 
     if len(targets) > 2 or not (targets or options["resume"]):
@@ -96,8 +96,7 @@ def tune(
                 require_room_beside(tuner.candidate.path)
             tuner.run(display)
             if (winner := tuner.standings.best()) and write:
-                saved = save_beside(tuner.candidate.path, tuner.grid.source(tuner.points[winner]))
-                tuner.store(written=str(saved))
+                saved = tuner.save(winner)
     except KeyboardInterrupt:
         write_report(run.folder)
         say_how_to_resume("tune", run.folder, gates.options() + (["--write"] if write else []))

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,11 +12,18 @@ from harness.core.text import syntax_tree
 from harness.formats.outline import Outline, blank_native_comments
 
 _NUMBER = r"0[xX][\da-fA-F]{1,16}|[-+]?(?:\d{1,18}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,2})?"
-_VALUE = rf"(?P<value>true|false|{_NUMBER})[uUlLfF]{{0,3}}"
-_NATIVE = (
-    re.compile(rf"""#[ \t]*define[ \t]+(?P<name>\w+)[ \t]+\(?{_VALUE}\)?(?=[ \t]*(?:$|\\n|["']))""", re.M),
-    re.compile(rf"\bconst(?:expr)?(?:[ \t]+[\w:]+){{1,4}}[ \t]+(?P<name>\w+)[ \t]*=[ \t]*{_VALUE}[ \t]*;"),
+_SUM = r"[\d(][\d ()*+<>-]{0,60}[\d)]"
+_VALUE = rf"(?:(?P<value>true|false|{_NUMBER})[uUlLfF]{{0,3}}|(?P<sum>{_SUM}))"
+_END = r"""(?=[ \t]*(?:$|\\n|["']))"""
+_FLAG = r"(?<![\w-])-D[ \t]*(?P<name>\w+)="
+_DEFINE = re.compile(rf"#[ \t]*define[ \t]+(?P<name>\w+)[ \t]+(?P<open>\()?{_VALUE}(?(open)\)){_END}", re.M)
+_IN_FLAG = re.compile(rf"""{_FLAG}{_VALUE}(?=[\s"'])""")
+# Brackets must pair up, so the default of a parameter is none.
+_DECLARATION = re.compile(
+    r"\bconst(?:expr)?(?:[ \t]+[\w:]+){1,4}[ \t]+(?=\w+[ \t]*=)((?:[^;()<>]|<<|>>|\([^;()]*\)){1,500};)"
 )
+_DECLARED = re.compile(rf"(?<![\w.])(?P<name>\w+)[ \t]*=[ \t]*{_VALUE}[ \t]*[,;]")
+_GUARD = re.compile(r"#[ \t]*(?:ifndef[ \t]+|if[ \t]*![ \t]*defined[ \t(]+)(\w+)")
 _ARITHMETIC = (ast.Constant, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
 
 
@@ -35,18 +42,21 @@ class Constants:
     """Those of the Python module, and those of the C++ and CUDA in its strings. Raises SyntaxError.
 
     A name may stand in several places, as when Python and CUDA each need the size of a block.
-    `unclear` says why a name that looks like a constant cannot be varied.
+    `unclear` says why a name that looks like a constant cannot be varied. The compiler is `given` some
+    names with -D, so that their defaults under #ifndef count for nothing.
     """
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, given: Collection[str] = (), is_python: bool = True) -> None:
+        self._source, self._overridden = source, set(given).intersection(_GUARD.findall(source))
         self._lines = source.split("\n")
         self._starts = [0, *accumulate(len(line) + 1 for line in self._lines)]
-        tree, found = syntax_tree(source), defaultdict(list)
+        python = source if is_python else ""
+        tree, found = syntax_tree(python), defaultdict(list)
         in_python = list(self._in_python(tree))
-        for name, place in (*in_python, *self._in_strings(tree)):
+        spans = map(self._span, _strings(tree)) if is_python else [(0, len(source))]
+        for name, place in (*in_python, *(each for span in spans for each in self._in_native(*span))):
             found[name].append(place)
-        bindings = Counter(Outline(source).top_level_bindings)
+        bindings = Counter(Outline(python).top_level_bindings)
         self.unclear = {
             name: "the file gives it different values in different places"
             for name, places in found.items()
@@ -74,14 +84,18 @@ class Constants:
                         if literal := _literal(node):
                             yield name, Place(*self._span(node), *literal)
 
-    def _in_strings(self, tree: ast.Module) -> Iterator[tuple[str, Place]]:
-        """Searches the strings as they are written, so that each value is found where it stands."""
-        for start, end in map(self._span, _strings(tree)):
-            code = blank_native_comments(self._source[start:end])
-            for found in (found for pattern in _NATIVE for found in pattern.finditer(code)):
-                if (value := _native_value(found["value"])) is not None:
-                    first, last = (start + at for at in found.span("value"))
-                    yield found["name"], Place(first, last, value, type(value), is_native=True)
+    def _in_native(self, start: int, end: int) -> Iterator[tuple[str, Place]]:
+        """Searches a string as it is written, so that each value is found where it stands."""
+        code = blank_native_comments(self._source[start:end])
+        defined = (each for each in _DEFINE.finditer(code) if each["name"] not in self._overridden)
+        declared = (
+            each for at in _DECLARATION.finditer(code) for each in _DECLARED.finditer(code, *at.span(1))
+        )
+        for found in (*defined, *_IN_FLAG.finditer(code), *declared):
+            value = None if found["sum"] else _native_value(found["value"])
+            if value is not None or (found["sum"] and found["sum"].count("(") == found["sum"].count(")")):
+                first, last = (start + at for at in found.span("sum" if value is None else "value"))
+                yield found["name"], Place(first, last, value, int if value is None else type(value), True)
 
     def _span(self, node: ast.expr) -> tuple[int, int]:
         def offset(line: int, byte: int) -> int:
@@ -89,6 +103,10 @@ class Constants:
 
         assert node.end_lineno and node.end_col_offset is not None
         return offset(node.lineno, node.col_offset), offset(node.end_lineno, node.end_col_offset)
+
+
+def names_in_flags(text: str) -> list[str]:
+    return re.findall(_FLAG, text)
 
 
 def is_plain(value: Any) -> bool:

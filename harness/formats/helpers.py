@@ -64,6 +64,10 @@ def solution_of(path: Path, source: str, warning: str | None = None) -> Solution
     return Solution(source, digest(*(file.text for file in files)), imports, warning)
 
 
+def helpers_of(path: Path, source: str) -> list[Path]:
+    return [file.path for file in _with_helpers(_python_file(path, source))[1:]]
+
+
 def _python_file(path: Path, text: str) -> _File:
     outline = Outline(text)
     native = [without_native_comments(each) for each in outline.strings]

@@ -13,7 +13,8 @@ from typing import Any
 from harness.core.errors import UsageError
 from harness.core.text import shown
 from harness.formats import axis
-from harness.formats.constants import Constants, Place, is_plain
+from harness.formats.constants import Place, is_plain
+from harness.tuning.places import Places
 
 Point = tuple[int, ...]  # for each constant, the position of its value
 
@@ -30,11 +31,10 @@ _KINDS = {
 class Grid:
     """Every combination of the constants' values."""
 
-    def __init__(self, options: Sequence[str], source: str, path: Path) -> None:
-        try:
-            self._constants = Constants(source)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise UsageError(f"{path} cannot be read as Python: {error}.", "Correct it first.") from None
+    def __init__(
+        self, options: Sequence[str], source: str, path: Path, helpers: Mapping[Path, str] = {}
+    ) -> None:
+        self._path, self._places = path, Places(path, {**helpers, path: source})
         self.axes: dict[str, list[Any]] = {}
         if not options:
             raise UsageError("Nothing is varied. Give --grid NAME=VALUES.", self._choices(path))
@@ -44,12 +44,17 @@ class Grid:
                 raise UsageError(f"--grid {shown(option)} gives no values.", _FORMS)
             if name in self.axes:
                 raise UsageError(f"--grid names {name} twice.", "Give all its values in one option.")
-            if name not in self._constants.places:
-                why = self._constants.unclear.get(name, "it is no constant with a value written out")
+            if why := self._places.why_not(name):
                 raise UsageError(f"{path}: {shown(name)} cannot be varied: {why}.", self._choices(path))
-            self.axes[name] = _read_values(text, self._constants.places[name], f"--grid {name}")
+            self.axes[name] = _read_values(text, self._places.of(name), f"--grid {name}")
         self.lengths = [len(values) for values in self.axes.values()]
         self.size = math.prod(self.lengths)
+
+    def require_effect(self) -> None:
+        """Otherwise its points would be the same code, and noise would pick the winner."""
+        for name in (name for name in self.axes if not self._places.is_used(name)):
+            hint = "Use it, for example in the kernel's launch, or leave it out of the grid."
+            raise UsageError(f"{self._path}: nothing reads {name}, so its value has no effect.", hint)
 
     def points(self) -> Iterator[Point]:
         return itertools.product(*map(range, self.lengths))
@@ -62,7 +67,11 @@ class Grid:
         return ",".join(f"{name}={_spell(value)}" for name, value in self.values(point).items())
 
     def source(self, point: Point) -> str:
-        return self._constants.source_with(self.values(point))
+        return self.texts(point)[self._path]
+
+    def texts(self, point: Point) -> dict[Path, str]:
+        """The solution's, and those of the helpers that hold a constant of the grid."""
+        return self._places.texts_with(self.values(point))
 
     def find(self, values: Mapping[str, Any]) -> Point | None:
         """`values` may have been through JSON."""
@@ -77,10 +86,10 @@ class Grid:
     @property
     def own_point(self) -> Point | None:
         """The one with the values that the file has."""
-        return self.find({name: places[0].value for name, places in self._constants.places.items()})
+        return self.find({name: self._places.of(name)[0].value for name in self.axes})
 
     def _choices(self, path: Path) -> str:
-        if names := list(self._constants.places):
+        if names := self._places.names:
             return f"The constants of {path.name} are {', '.join(names[:60])}."
         return (
             f"{path.name} has no constants. Write BLOCK = 256 at its top level, "

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
-from harness.api import Run
+from harness.api import POINTS, Run
 from harness.core.errors import UsageError
 from harness.core.result import Finding, Result, Status
 from harness.evaluator.evaluator import Evaluator
@@ -15,6 +16,8 @@ from harness.evaluator.job import Job, read_job
 from harness.formats.helpers import solution_of
 from harness.results.tuning import Tuning, read_tuning
 from harness.tuning.grid import Grid, Point
+from harness.tuning.helpers import Helpers
+from harness.tuning.saving import lay_out, save_beside
 from harness.tuning.search import Guided, InTurn, Search
 from harness.tuning.standings import FINALISTS, Rows, Standings, why_hopeless
 
@@ -53,7 +56,10 @@ class Tuner:
         self._original = read_job(self.candidate)
         if finding := next(iter(self._original.settled.values()), None):
             raise UsageError(f"{self.candidate.path} cannot be tuned: {finding.message}", "Correct it first.")
-        self.grid = Grid(run.folder.record["command"]["grid"], self._original.source, self.candidate.path)
+        path, source = self.candidate.path, self._original.source
+        self._helpers = Helpers(path, source)
+        self.grid = Grid(run.folder.record["command"]["grid"], source, path, self._helpers.texts)
+        self.grid.require_effect()
         self.budget_s = budget_s or before.budget_s
         self.standings = Standings([case.name for case in problem.cases], problem.settings.min_effect_percent)
         found = map(self.grid.find, before.points.values())
@@ -94,6 +100,12 @@ class Tuner:
             written=written,
         )
         self._folder.update(tune=asdict(tuning))
+
+    def save(self, name: str) -> Path:
+        """Makes a new solution of a point."""
+        saved = save_beside(self.candidate.path, self._helpers, self.grid.texts(self.points[name]))
+        self.store(written=str(saved))
+        return saved
 
     def _keep_current_rows(self) -> None:
         """A budget may end before a stored row is judged again, so one that is out of date goes now."""
@@ -172,9 +184,13 @@ class Tuner:
             problem = replace(
                 problem, settings=replace(problem.settings, min_rounds=rounds, max_rounds=rounds)
             )
-        solution = solution_of(self.candidate.path, self.grid.source(point))
+        path, texts = self.candidate.path, self.grid.texts(point)
+        source = texts[path]
+        if len(texts) > 1:  # compilers and imports read helpers from the disk
+            path, source = lay_out(self._folder.path / POINTS, self._helpers, texts)
+        solution = solution_of(path, source)
         return Job(
-            candidate=replace(self.candidate, problem=problem, name=self.name(point)),
+            candidate=replace(self.candidate, problem=problem, path=path, name=self.name(point)),
             cases=[case for case in problem.cases if case.name in wanted],
             source=solution.source,
             source_hash=solution.source_hash,

@@ -33,8 +33,8 @@ class ModelNew(torch.nn.Module):
 '''
 
 
-def tune(root, source, *options):
-    write_problem(root, {"mine": source})
+def tune(root, source, *options, **helpers):
+    write_problem(root, {"mine": source, **helpers})
     done = kernelgauge(root, "tune", "tiny/mine", "--json", "-o", "out", *options)
     print(done.stderr)  # pytest shows it when the test fails
     return done.returncode, {each["solution"]: each for each in map(json.loads, done.stdout.splitlines())}
@@ -54,9 +54,9 @@ def test_a_constant_of_inline_cpp_is_tuned_and_saved(tmp_path):
     assert [each["solution"] for each in timings] == ["mine[STEP=8]"] * 2
 
 
-def test_interpreted_points_are_judged_and_none_wins(tmp_path):
-    source = triton_candidate(block="WIDTH") + "\nWIDTH = 512\n"
-    code, points = tune(tmp_path, source, "--grid", "WIDTH=256,512", "--device", "cpu")
+def test_interpreted_points_of_a_helpers_constant_are_judged_and_none_wins(tmp_path):
+    source = triton_candidate(block="WIDTH") + "\nfrom _sizes import WIDTH\n"
+    code, points = tune(tmp_path, source, "--grid", "WIDTH=256,512", "--device", "cpu", _sizes="WIDTH = 512")
     assert {name: each["status"] for name, each in points.items()} == {
         "mine[WIDTH=256]": "incorrect",
         "mine[WIDTH=512]": "pass",

@@ -15,7 +15,7 @@ from harness.evaluator.executor import Outcome
 from harness.evaluator.scheduler import Scheduler
 from harness.tuning import tuner
 
-SOURCE = "A = 1\nB = 1\n" + torch_candidate("x + 1")
+SOURCE = "A = 1\nB = 1\n" + torch_candidate("x + A * B")
 
 
 class Device:
