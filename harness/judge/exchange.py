@@ -233,7 +233,12 @@ class Exchange:
                     name = self._input_name(index, expectation)
                     raise incorrect("input_changed", f"{name} was changed; the reference leaves it alone")
             elif not (untouched and index in expectation.returned_inputs):
-                check_value(f"input {index}", self.arena.view(slot), expectation, self.reference)
+                try:
+                    check_value(f"input {index}", self.arena.view(slot), expectation, self.reference)
+                except Finding as finding:
+                    if untouched:
+                        finding.message = f"an update in place is missing: {finding.message}"
+                    raise
         changed = {self.layout["inputs"][index]["offset"] for index in expectation.changed_inputs}
         for slot, group in self._storages(expectation.inputs):
             has_more = slot["offset"] not in changed and (len(group) > 1 or slot["storage_offset"])
