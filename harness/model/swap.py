@@ -66,6 +66,7 @@ class Swap:
         self.solution_calls = self.original_calls = 0
         self._was_own = "forward" in vars(module)
         self._weights = list({id(w): w for entry in entries.values() for w in entry.weights}.values())
+        # Torch counts no write to a weight that was made in inference mode.
         self._counted = [each for each in self._weights if not each.is_inference()]
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
