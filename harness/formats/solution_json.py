@@ -11,6 +11,8 @@ from harness.core.text import MAX_SOURCE_BYTES, read_text, shown
 from harness.formats.base import Code, Format, Sample
 from harness.formats.generated import checked, files_below, parse_json
 
+# Published solutions name the standard of their torch. Each torch sets its own, and a newer one refuses this.
+_OLD_STANDARD = "-std=c++17"
 # One line, since a row's `line` would be taken for one of the JSON.
 _STUB = (
     "from harness.runtime.sets.solution import load; "
@@ -36,10 +38,10 @@ class _SolutionJson(Format):
         ):
             message = 'it is bound through TVM-FFI, and only `"binding": "torch"` can be built'
             raise Finding(Status.SKIPPED, "unmet_need", message, phase="import")
-        flags = spec.compile_options and {
-            "extra_cflags": spec.compile_options.cflags,
-            "extra_cuda_cflags": spec.compile_options.cuda_cflags,
-            "extra_ldflags": spec.compile_options.ld_flags,
+        flags = (options := spec.compile_options) and {
+            "extra_cflags": [each for each in options.cflags if each != _OLD_STANDARD],
+            "extra_cuda_cflags": [each for each in options.cuda_cflags if each != _OLD_STANDARD],
+            "extra_ldflags": options.ld_flags,
         }
         return Code(
             _STUB.format(

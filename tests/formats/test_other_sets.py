@@ -202,7 +202,8 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
 
 
 @pytest.mark.slow
-def test_a_data_set_with_stored_inputs_and_a_compiled_solution(tmp_path):
+def test_a_data_set_with_stored_inputs_and_a_compiled_solution(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLASS_DIR", str(tmp_path / "none"))
     lines = (
         WORKLOAD | {"inputs": WORKLOAD["inputs"] | {"x": STORED | extra}}
         for extra in ({}, {"path": "gone.safetensors"})
@@ -211,8 +212,13 @@ def test_a_data_set_with_stored_inputs_and_a_compiled_solution(tmp_path):
         "definitions/scaling/third.json": DEFINITION,
         "workloads/scaling/third.jsonl": "\r\n".join(json.dumps({"workload": each}) for each in lines),
         "solutions/someone/cpp.json": solution(
-            {"main.cpp": CPP, "divide.h": HEADER}, "main.cpp::run", language="cpp", binding="torch"
+            {"main.cpp": CPP, "divide.h": HEADER},
+            "main.cpp::run",
+            language="cpp",
+            binding="torch",
+            compile_options={"cflags": ["-std=c++17"], "ld_flags": []},
         ),
+        "solutions/someone/cutlass.json": solution({"a.cpp": "#include <cutlass/cutlass.h>"}, "a.cpp::run"),
         "blob/README": "",
     }
     save_file({"x": torch.randn(128)}, write(tmp_path, files) / "blob/x.safetensors")
@@ -221,6 +227,8 @@ def test_a_data_set_with_stored_inputs_and_a_compiled_solution(tmp_path):
     assert (found["status"], found["lenient"], found["backend"]) == ("pass", "correct", "cpp"), found
     assert (gone["status"], gone["reason"]) == ("skipped", "unmet_need")
     assert "gone.safetensors" in gone["message"]
+    lacking = rows["third", "cutlass", "2"]
+    assert lacking["status"] == "skipped" and "CUTLASS_DIR" in lacking["message"]
 
 
 def test_problems_of_one_name_go_by_their_folders(tmp_path):

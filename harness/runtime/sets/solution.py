@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -11,10 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from harness.core.result import Finding, Status
 from harness.runtime.sets.convention import Function
 
 _PACKAGE = "kernelgauge_solution"
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
+_LACKS_CUTLASS = re.compile(r"error: '?(cutlass|cute)/\S+ (No such file|file not found)")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ def _build(folder: Path, names: list[str], flags: Mapping[str, Any]) -> Any:
         *(path for path in (cutlass / "include", cutlass / "tools/util/include") if path.is_dir()),
     ]
     sources = [str(folder / name) for name in names if name.endswith(_COMPILED)]
-    return cpp_extension.load(
-        "benchmark_kernel", sources, extra_include_paths=list(map(str, headers)), **flags
-    )
+    try:
+        return cpp_extension.load(
+            "benchmark_kernel", sources, extra_include_paths=list(map(str, headers)), **flags
+        )
+    except RuntimeError as error:
+        if (cutlass / "include").is_dir() or not _LACKS_CUTLASS.search(str(error)):
+            raise
+        message = f"it needs CUTLASS, which is not in {cutlass}; set CUTLASS_DIR to a checkout"
+        raise Finding(Status.SKIPPED, "unmet_need", message) from None
