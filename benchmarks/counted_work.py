@@ -16,6 +16,7 @@ from harness.core import formula
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
 from harness.runtime.models import Setup, load_module
+from harness.runtime.trees import tensors_in
 from harness.runtime.work import count_work
 
 
@@ -29,7 +30,8 @@ def against_formulas(cases: int) -> dict[str, float | None]:
             reference = setup.load_reference()
             inputs = setup.make_inputs(reference, 0)
             work = count_work(setup.make_model(reference, reference.Model), *inputs)._asdict()
-            names = {formula.ITEMSIZE: getattr(torch, case.dtype or "float32").itemsize, **vars(reference)}
+            sizes = (each.itemsize for each in tensors_in(inputs) if each.is_floating_point())
+            names = {formula.ITEMSIZE: next(sizes, 4), **vars(reference)}  # as the judge has it
             for name, text in problem.formulas.items():
                 ratio = work[name] and work[name] / formula.evaluate(text, names)
                 ratios[f"{problem.name} {case.name} {name}"] = ratio
