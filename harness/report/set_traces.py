@@ -1,4 +1,4 @@
-"""Rows as traces, the result format of SOL-ExecBench and FlashInfer Trace. Both sets' schemas accept them."""
+"""Rows as traces, the result format of SOL-ExecBench and FlashInfer Trace."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
