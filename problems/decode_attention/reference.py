@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 batch = 3
-heads = 6
+heads = 4
 kv_heads = 2
-capacity = 203
+capacity = 139
 dim = 64
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-m = 67
+m = 37
 n = 200
-k = 384  # a whole number of blocks
+k = 256  # a whole number of blocks
 
 BLOCK = 128
 

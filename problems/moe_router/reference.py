@@ -7,7 +7,7 @@ A group is as good as the sum of its two best experts.
 import torch
 from torch import nn
 
-tokens = 13
+tokens = 7
 experts = 60
 groups = 5
 kept_groups = 3

@@ -2,7 +2,8 @@
 
 The instructions bound it. Triton spreads a group over many threads, so every comparison within it ends in
 shuffles. Gluon lets the kernel state its layouts. Here one thread holds a whole group and finds its merit
-alone, and then one thread holds each kept group, so a round shuffles only among those few.
+alone, and then one thread holds each kept group, so a round shuffles only among those few. A group
+has to fit a thread's registers, so this suits groups of up to some 64 experts.
 """
 
 import torch

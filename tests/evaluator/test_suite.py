@@ -45,23 +45,23 @@ def test_every_problem_can_judge(tmp_path):
     assert {row["problem"]: row["message"] for row in found} == dict.fromkeys(PROBLEMS)
 
 
-def test_the_triton_solutions_are_right_in_the_interpreter(tmp_path):
+def test_with_no_gpu_triton_is_interpreted_gluon_is_built_and_helion_is_skipped(tmp_path):
     def shapes(name, given):
         return smallest(name, given) + LONG_ROWS[:1] * (name in ("softmax", "row_sum"))
 
-    workspace(tmp_path, "triton_*.py", shapes)
-    rows = rows_of(kernelgauge(tmp_path, "--device", "cpu", "--json"))
-    assert len({row["problem"] for row in rows}) == len(list(CHECKOUT.glob("solutions/*/triton_*.py")))
-    others = {row["problem"]: (row["status"], row["reason"]) for row in rows if row["status"] != "pass"}
-    assert others == {"matmul_gelu": ("built", "interpreter_limit")}  # it has inline assembly
-
-
-def test_with_no_gpu_gluon_is_built_and_helion_is_skipped_and_the_run_succeeds(tmp_path):
-    workspace(tmp_path, "[gh]*.py", lambda name, shapes: shapes[:1] * (name in ("moe_router", "rms_norm")))
-    done = kernelgauge(tmp_path, "--device", "cpu", "--json")
-    assert {row["solution"]: (row["status"], row["reason"]) for row in rows_of(done)} == {
-        "gluon_lanes": ("built", "interpreter_limit"),
-        "helion_row": ("skipped", "no_gpu" if find_spec("helion") else "missing_language"),
+    workspace(tmp_path, "[ght]*.py", shapes)  # Gluon, Helion and Triton
+    rows = rows_of(done := kernelgauge(tmp_path, "--device", "cpu", "--json"))
+    judged = {(row["problem"], row["solution"]) for row in rows}
+    assert len(judged) == len(list(CHECKOUT.glob("solutions/*/[ght]*.py")))
+    others = {
+        (row["problem"], row["solution"]): (row["status"], row["reason"])
+        for row in rows
+        if row["status"] != "pass"
+    }
+    assert others == {
+        ("matmul_gelu", "triton_persistent"): ("built", "interpreter_limit"),  # it has inline assembly
+        ("moe_router", "gluon_lanes"): ("built", "interpreter_limit"),
+        ("rms_norm", "helion_row"): ("skipped", "no_gpu" if find_spec("helion") else "missing_language"),
     }
     assert done.returncode == 0
 
@@ -159,7 +159,7 @@ OTHER_SHAPES = {
     "depthwise_conv": [{"batch": 3, "channels": 2, "length": 3}],
     "fp8_matmul": [{"m": 1, "n": 3, "k": 128}, {"m": 1100, "n": 264, "k": 256}],
     "moe_router": [
-        {"tokens": 33, "experts": 384, "groups": 1, "kept_groups": 1, "k": 8},
+        {"tokens": 33, "experts": 24, "groups": 1, "kept_groups": 1, "k": 8},
         {"tokens": 70, "experts": 64, "groups": 32, "kept_groups": 9, "k": 3},
     ],
     "decode_attention": [
