@@ -88,7 +88,8 @@ class Scheduler:
         with self._lock:
             if not (submission := self._submissions.get(id(job))):
                 return
-            if not any(place.withdraw(submission) for place in (self._unbuilt, *self._pools.values())):
+            in_pools = (pool.withdraw(submission) for pool in self._pools.values())
+            if not (self._unbuilt.withdraw(submission) or any(in_pools)):
                 return
             self._dispatch()
         self._finish(submission)
