@@ -16,6 +16,7 @@ from harness.languages.cuda.builder import Builder
 from harness.languages.cuda.request import make_request
 from harness.languages.cuda.torch_private import describe_torch
 from harness.languages.cuda.trimmed.compile import TRIMMED, UNTRIMMED, Task
+from harness.languages.cuda.trimmed.errors import are_own
 from harness.languages.cuda.trimmed.statements import Unreadable
 from harness.languages.cuda.trimmed.text import Terms, trim
 from harness.system.cache import BuildCache
@@ -67,7 +68,40 @@ using Value = inner::Value;
 namespace opened { inline int through(int) { return 2; } }
 namespace renamed { inline int by_alias() { return 2; } }
 int lacking();
+
+struct Word {};
+struct FromWord { FromWord(const Word&) {} };
+inline int operator-(const FromWord&, const FromWord&) { return 2; }
+struct FromNumber { FromNumber(double, int = {}) {} };
+inline int operator*(Tag, const FromNumber&) { return 2; }
+struct Heir : FromNumber { using FromNumber::FromNumber; };
+inline int operator/(Tag, const Heir&) { return 2; }
+struct Closed { explicit Closed(int); Closed(int, int); int never_used_by_an_operator; };
+int operator%(Tag, const Closed&);
+int operator%(FromNumber, Closed&);
+
+struct Later;
+struct Visitor { virtual void visit(const Later& later) {} };
+inline int visit_size() { return sizeof(Visitor); }
+struct Later { int never_used_by_a_reference; };
+struct Number;
+inline int read(const Number& number);
+inline int read(...) { return 1; }
+struct Number { Number(int) {} };
+inline int read(const Number&) { return 2; }
 }
+namespace torch::jit { struct Unit; struct Graph; }
+namespace at {
+struct Holder { torch::jit::Unit* unit; torch::jit::Graph* graph() { return 0; } };
+inline Holder holder() { return {}; }
+}
+namespace torch::jit {
+struct Unit { int never_used_by_a_pointer; };
+struct Graph { static const int size = 2; };
+namespace far { inline int hidden(int) { return 2; } }
+namespace near { using namespace far; inline int use() { return hidden(0); } }
+}
+inline int hidden(...) { return 1; }
 namespace torch { using namespace at; namespace other_name = at::renamed; }
 inline int found(...) { return 1; }
 inline int through(...) { return 1; }
@@ -97,7 +131,7 @@ def trimmed_text(source: str, include: Path, macros: tuple[str, ...] = ()) -> st
     path.write_text(source)
     cxx("-isystem", include, "-isystem", include.parent / "system", "-E", path, "-o", f"{path}.ii")
     text = Path(f"{path}.ii").read_text()
-    result = trim(text, Terms(f"{include}/", [f"{include}/torch/extension.h"], list(macros)))
+    result = trim(text, Terms(f"{include}/", [f"{include}/torch/extension.h"], list(macros))).text
     assert result.count("\n") == text.count("\n")
     return result
 
@@ -117,6 +151,13 @@ def trimmed_text(source: str, include: Path, macros: tuple[str, ...] = ()) -> st
         "return at::inner::Late::get();",
         "using namespace at::opened; return through(0);",
         "return torch::other_name::by_alias();",
+        "return at::Tag() * 0.5;",
+        "return at::Tag() / 0.5;",
+        "return at::Word() - at::Word() + 0 * at::visit_size();",
+        "return at::read(0);",
+        "return at::holder().graph()->size;",
+        "return torch::jit::near::use();",
+        "using namespace torch::jit::near; return hidden(0);",
     ],
 )
 def test_what_is_used_without_being_named_stays(body: str, include: Path, tmp_path: Path) -> None:
@@ -126,6 +167,11 @@ def test_what_is_used_without_being_named_stays(body: str, include: Path, tmp_pa
     (tmp_path / "trimmed.ii").write_text(text)
     cxx(tmp_path / "trimmed.ii", "-o", tmp_path / "program")
     assert subprocess.run([tmp_path / "program"]).returncode == 2
+
+
+def test_a_value_that_converts_to_any_class_keeps_the_operators(include: Path) -> None:
+    code = "struct Any { template <class T> operator T(); }; int x = at::Tag() % Any();"
+    assert "never_used_by_an_operator" in trimmed_text(HEAD + code, include)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +189,7 @@ def test_what_is_used_without_being_named_stays(body: str, include: Path, tmp_pa
 def test_text_that_the_user_may_have_broken_stays(
     source: str, macros: tuple[str, ...], stays: bool, include: Path
 ) -> None:
-    assert ("never_used" in trimmed_text(f"{source}\nint x;", include, macros)) == stays
+    assert ("never_used()" in trimmed_text(f"{source}\nint x;", include, macros)) == stays
 
 
 @pytest.mark.parametrize(
@@ -203,20 +249,44 @@ def test_a_trimmed_build_is_cached_apart_and_follows_its_headers(build, include)
 
 
 @pytest.mark.parametrize(
-    ("code", "name", "fields"),
+    ("code", "name", "fields", "stands"),
     [
-        (HEAD + "int x = at::pick;", "main.cpp", {}),
-        ("#define N 8\n" + ANSWER, "main.cpp", {}),
-        (ANSWER, "main.cpp", {"cflags": ["-DN=8"]}),
-        (HEAD + "#include <missing.h>", "main.cpp", {}),
-        pytest.param(HEAD + "int x = at::pick;", "cuda.cu", {}, marks=pytest.mark.nvcc),
+        (HEAD + "int   x = at::pick;", "main.cpp", {}, False),
+        ("#define N 8\n" + ANSWER, "main.cpp", {}, False),
+        (ANSWER, "main.cpp", {"cflags": ["-DN=8"]}, False),
+        (HEAD + "#include <missing.h>", "main.cpp", {}, False),
+        pytest.param(HEAD + "int x = at::pick;", "cuda.cu", {}, True, marks=pytest.mark.nvcc),
     ],
 )
-def test_an_error_is_the_stock_builds(build, code, name, fields):
+def test_an_error_is_the_stock_builds(build, code, name, fields, stands):
     stock, made = build(code, name, stock_build=True, **fields), build(code, name, **fields)
     assert stock.reply.error
     assert (made.path, made.reply) == ("stock", stock.reply)
-    assert f"{name} {UNTRIMMED}" in made.log
+    assert (f"{name} {UNTRIMMED}" not in made.log) == stands
+
+
+@pytest.mark.parametrize(
+    ("output", "stands"),
+    [
+        ('a.cu(3): error: identifier "row" is undefined\n    int x = row + gone;', True),
+        ('a.cu(3): error: identifier "gone" is undefined', False),
+        ('a.cu(3): error: no instance of function "f" matches\n    argument types are: (at::gone *)', False),
+        ('a.cu(3): error: no operator "<<" matches\n    operand types are: std::ostream << c10::Half', False),
+        ('a.cu(3): error: expected a ";"\n\n/torch/ivalue.h(9): error: expected a ";"', False),
+        ("ptxas error   : Entry function 'fill' uses too much shared data", True),
+        ("ptxas fatal   : Unresolved extern function '_ZN3c104halfEv'", False),
+        ("Segmentation fault", False),
+    ],
+)
+def test_only_an_error_that_trimming_cannot_cause_stands(output, stands):
+    assert are_own(output, "a.cu", {"gone"}) == stands
+
+
+@pytest.mark.nvcc
+@pytest.mark.skipif(not TORCH["cuda"], reason="needs a CUDA build of torch")
+def test_a_missing_definition_is_no_error_of_the_sources(build):
+    made = build(HEAD + 'extern "C" int answer() { return sizeof(*at::holder().unit); }', "cuda.cu")
+    assert (answer(made), UNTRIMMED in made.log) == (4, True)
 
 
 def test_a_flag_that_may_cause_errors_in_the_headers_prevents_trimming(build):
@@ -230,11 +300,11 @@ def test_an_undefined_symbol_of_torchs_is_left_to_the_whole_headers(build):
     assert made.reply == build(HEAD + "int f() { return at::lacking(); }", stock_build=True).reply
 
 
-@pytest.mark.parametrize("expects_error", [False, True])
+@pytest.mark.parametrize("expects_doubt", [False, True])
 @pytest.mark.parametrize(("code", "builds"), [("int x;", True), ("int x = y;", False)])
-def test_the_compilers_own_command_decides_after_a_failure(code, builds, expects_error, tmp_path):
+def test_the_compilers_own_command_decides_after_a_failure(code, builds, expects_doubt, tmp_path):
     (tmp_path / "a.cpp").write_text(code)
-    task = Task(["false"], by_nvcc=False, in_parallel=True, expects_error=expects_error)
+    task = Task(["false"], by_nvcc=False, in_parallel=True, expects_doubt=expects_doubt)
     command = [TOOLCHAIN.cxx.path, "-MD", "-MF", "a.o.d", "-c", "a.cpp", "-o", "a.o"]
     wrapper = [*python_command("harness.languages.cuda.trimmed.compile:main"), task.argument()]
     done = subprocess.run([*wrapper, *command], cwd=tmp_path, capture_output=True)

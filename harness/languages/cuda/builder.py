@@ -154,7 +154,7 @@ class Builder:
 
     def _answer(self, request: Request, source: str, tries: _Tries) -> tuple[BuildReply, str]:
         stock = stock_recipe(request, self._toolchain, self._torch)
-        expects_error = False
+        fast_errors = ""
         try:
             self._require_fast_path()
             plan = plan_fast_build(
@@ -163,13 +163,13 @@ class Builder:
             fast = self._try(request, plan.recipe, tries, plan)
             self._shared_builder.mark_used()
             if fast.outcome.gap:
-                expects_error = fast.outcome.errors is not None
+                fast_errors = fast.outcome.errors or ""
                 raise NeedsStock(fast.outcome.gap)
             return _reply(fast, plan.recipe, source, runtime=str(plan.shared.runtime)), plan.recipe.path
         except NeedsStock as reason:
             tries.log += f"Stock build of {request.name}: {reason}\n"
         if not self._settings.stock_build and (
-            trimmed := plan_trimmed_build(request, stock, self._torch, self._jobs > 1, expects_error)
+            trimmed := plan_trimmed_build(request, stock, self._torch, self._jobs > 1, fast_errors)
         ):
             obtained = self._try(request, trimmed.recipe, tries, trimmed)
             if not obtained.outcome.gap:

@@ -90,9 +90,13 @@ def main() -> NoReturn:
 
 def run(command: Sequence[str]) -> NoReturn:
     plan = read_plan(list_steps(command))
-    if plan and (ended := follow(plan)) and ended[0] >= 0 and ended[0] not in _NOT_ITS_OWN_EXIT:
+    if plan and (ended := follow(plan)) and is_own_exit(ended[0]):
         end(*ended)
     become(command)
+
+
+def is_own_exit(code: int) -> bool:
+    return code >= 0 and code not in _NOT_ITS_OWN_EXIT
 
 
 def end(code: int, output: bytes) -> NoReturn:

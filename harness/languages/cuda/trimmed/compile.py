@@ -1,9 +1,10 @@
 """Stands in for a compiler as a child process, and trims the text between the preprocessor and the rest.
 
-Only a success counts. After any failure the compiler's own command runs, and gives the outcome.
+After a failure that trimming may have caused, the compiler's own command runs and gives the outcome.
 """
 
 import contextlib
+import gc
 import json
 import os
 import shlex
@@ -16,22 +17,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from harness.languages.cuda import overlap
+from harness.languages.cuda.trimmed.errors import are_own
 from harness.languages.cuda.trimmed.statements import Unreadable
 from harness.languages.cuda.trimmed.text import Terms, trim
 
 TRIMMED = "was compiled without the declarations of torch's that it cannot reach"
 UNTRIMMED = "did not compile when trimmed, so the whole headers decide"
+_LOST = ".lost"
 _WHOLE = ".whole"
 
 
 @dataclass(frozen=True)
 class Task:
-    """`trimmer` is the command that calls `trim_file`. With `in_parallel`, it may take more than one core."""
+    """`trimmer` is the command that calls `trim_file`. With `in_parallel`, it may take more than one core.
+
+    `expects_doubt` says that an error is likely, of a kind that the whole headers will have to confirm.
+    """
 
     trimmer: list[str]
     by_nvcc: bool
     in_parallel: bool
-    expects_error: bool
+    expects_doubt: bool
 
     def argument(self) -> str:
         return json.dumps(asdict(self))
@@ -39,14 +45,15 @@ class Task:
 
 def main() -> NoReturn:
     task, command = Task(**json.loads(sys.argv[1])), sys.argv[2:]
-    # An error takes the whole headers to confirm, so where one is likely they are read at the same time.
-    whole = None
-    if task.expects_error and task.in_parallel:
+    source, whole = command[-3], None
+    if task.expects_doubt and task.in_parallel:
         whole = ThreadPoolExecutor(1).submit(_compile_aside, command)
     code, output = _by_nvcc(command, task) if task.by_nvcc else _by_cxx(command, task)
     if code == 0 and not (whole and whole.done() and whole.result().returncode > 0):
         overlap.end(0, output)
-    print(command[-3], UNTRIMMED)
+    if code and overlap.is_own_exit(code) and are_own(output.decode(errors="replace"), source, _lost(source)):
+        overlap.end(code, output)
+    print(source, UNTRIMMED)
     if whole and (done := whole.result()).returncode >= 0:
         for name in (command[-5], command[-1]):
             with contextlib.suppress(FileNotFoundError):
@@ -59,14 +66,22 @@ def main() -> NoReturn:
 
 def trim_file() -> None:
     """Its arguments are the Terms and a preprocessed file, which is rewritten where it can be read."""
+    gc.disable()  # it makes many objects and no cycles, and ends at once
     terms, path = Terms(**json.loads(sys.argv[1])), Path(sys.argv[2])
     text = path.read_bytes().decode("latin-1")
     with contextlib.suppress(Unreadable):
-        if (trimmed := trim(text, terms)) != text:
-            path.write_bytes(trimmed.encode("latin-1"))
+        if (trimmed := trim(text, terms)).text != text:
+            source = text.partition('"')[2].partition('"')[0]
+            with open((source + _LOST).encode("latin-1"), "ab") as lost:  # each of nvcc's sides adds to it
+                lost.write(" ".join([*trimmed.lost, ""]).encode("latin-1"))
+            path.write_bytes(trimmed.text.encode("latin-1"))
             if not path.name.endswith(".cpp1.ii"):  # once for a source, and not again for its device code
-                source = text.partition('"')[2].partition('"')[0]
                 print(source, TRIMMED)
+
+
+def _lost(source: str) -> set[str]:
+    path = Path(source + _LOST)
+    return set(path.read_text("latin-1").split()) if path.exists() else set()
 
 
 def _by_cxx(command: Sequence[str], task: Task) -> tuple[int, bytes]:

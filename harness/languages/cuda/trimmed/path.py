@@ -19,6 +19,7 @@ from harness.languages.cuda.request import Request, Source
 from harness.languages.cuda.runner import Failure
 from harness.languages.cuda.symbols import read_exports
 from harness.languages.cuda.trimmed.compile import Task
+from harness.languages.cuda.trimmed.errors import are_own
 from harness.languages.cuda.trimmed.text import Terms
 from harness.system.processes import python_command
 
@@ -39,7 +40,7 @@ class TrimmedPlan:
     library_folder: str
 
     def find_gap(self, failure: Failure | None, folder: Path, listed: Listed) -> str | None:
-        """Why the whole headers might end differently. They have confirmed a compiler's error already."""
+        """Why the whole headers might end differently. compile.py has reviewed a compiler's error."""
         if failure:
             is_torch = failure.command[-4] != "-c" and _TORCH_NAME.search(failure.output)
             return "linking failed on a name of torch's" if is_torch else None
@@ -52,16 +53,17 @@ class TrimmedPlan:
 
 
 def plan_trimmed_build(
-    request: Request, stock: Recipe, torch: dict[str, Any], in_parallel: bool, expects_error: bool
+    request: Request, stock: Recipe, torch: dict[str, Any], in_parallel: bool, fast_errors: str
 ) -> TrimmedPlan | None:
-    """None if no source gains by it. `expects_error` says that the fast path has met an error."""
+    """None if no source gains by it. `fast_errors` are those that the fast path has met, if any."""
     wrappers = {}
     for source in request.sources:
         if not _MAY_REACH_TORCH.search(source.text):
             continue
         if terms := _terms(source, request, torch):
             trimmer = [*python_command(f"{__package__}.compile:trim_file"), json.dumps(asdict(terms))]
-            task = Task(trimmer, by_nvcc(source, request), in_parallel, expects_error)
+            expects_doubt = source.name in fast_errors and not are_own(fast_errors, source.name, set())
+            task = Task(trimmer, by_nvcc(source, request), in_parallel, expects_doubt)
             wrappers[source.name] = (*python_command(f"{__package__}.compile:main"), task.argument())
         elif by_nvcc(source, request) and in_parallel:
             wrappers[source.name] = tuple(python_command("harness.languages.cuda.overlap:main"))

@@ -17,7 +17,7 @@ def _angles() -> str:
     return pattern
 
 
-_ANGLES = _angles()
+ANGLES = _angles()
 # A pragma that is not hidden here belongs to the next declaration, which is then of no known form.
 _NOT_CODE = re.compile(rf"""(?=[#"'R])(?:#(?: \d|pragma (?:GCC|nv_diag)).*|{LITERAL})""")
 _PIECE = re.compile(
@@ -29,29 +29,29 @@ _PIECE = re.compile(
 _NOISE = (
     rf"(?:__attribute__|__attribute|alignas|decltype|__typeof__|__typeof|typeof)\s*+{PARENS}|\[\[[^\]]*+\]\]"
 )
-_TEMPLATE = rf"(?:template\s*+{_ANGLES}\s*+)*+"
+_TEMPLATE = rf"(?:template\s*+{ANGLES}\s*+)*+"
 _CLASS = re.compile(
     rf"""{_TEMPLATE}(?:class|struct|union|enum\s++(?:class|struct))\b(?:\s++|{_NOISE})*+
-    (?:(?P<owner>\w++)\s*+(?:{_ANGLES}\s*+)?::\s*+)*+
-    (?P<name>\w++)\s*+(?P<arguments>{_ANGLES})?\s*+(?:final\s*+)?(?::(?!:)|\Z)""",
+    (?:(?P<owner>\w++)\s*+(?:{ANGLES}\s*+)?::\s*+)*+
+    (?P<name>\w++)\s*+(?P<arguments>{ANGLES})?\s*+(?:final\s*+)?(?::(?!:)|\Z)""",
     re.X,
 )
 _FRIEND = re.compile(rf"{_TEMPLATE}friend\s++(?:class|struct)\s++(?:(\w*+)::)*+(\w++)\s*+\Z")
 _ALIAS = re.compile(
     rf"""{_TEMPLATE}(?:using|namespace)\s++(\w++)\s*+(?:\[\[[^\]]*+\]\]\s*+)?=|using\s++(?:\w*+::)++(\w++)\s*+\Z
-    |typedef\s(?:[\w\s:*]|{_ANGLES})*?\b(\w++)\s*+\Z""",
+    |typedef\s(?:[\w\s:*]|{ANGLES})*?\b(\w++)\s*+\Z""",
     re.X,
 )
 _FUNCTION = re.compile(
-    rf"""(?P<type>(?:[\s*&~]++|{_NOISE}|::|(?!operator\b)\w++(?!\s*+(?:{_ANGLES}\s*+)?\()|{_ANGLES})*+)
-    (?:operator\b|(?P<name>\w++)\s*+(?:{_ANGLES}\s*+)?\((?!\s*+(?:[*&]|[\w:]+::\s*\*)))""",
+    rf"""(?P<type>(?:[\s*&~]++|{_NOISE}|::|(?!operator\b)\w++(?!\s*+(?:{ANGLES}\s*+)?\()|{ANGLES})*+)
+    (?:operator\b|(?P<name>\w++)\s*+(?:{ANGLES}\s*+)?\((?!\s*+(?:[*&]|[\w:]+::\s*\*)))""",
     re.X,
 )
-_OWNER = re.compile(rf"\b(\w++)\s*+(?:{_ANGLES}\s*+)?::[\s~]*+\Z")
+_OWNER = re.compile(rf"\b(\w++)\s*+(?:{ANGLES}\s*+)?::[\s~]*+\Z")
 # No code runs to make one of these, and Python's structs are plain C.
 _CONSTANT = re.compile(
-    rf"""{_TEMPLATE}(?:\s++|static\b|inline\b|{_NOISE})*+(?:constexpr|extern|Py[A-Z]\w++)\s
-    (?:[\w\s:*]|{_ANGLES})*?\b(\w++)\s*+(?:[=\[]|\Z)""",
+    rf"""{_TEMPLATE}(?:\s++|static\b|inline\b|{_NOISE})*+(?:constexpr|extern|Py[A-Z]\w++|const(?=\s++std::array<[^(]*+\Z))\s
+    (?:[\w\s:*]|{ANGLES})*?\b(\w++)\s*+(?:[=\[]|\Z)""",
     re.X,
 )
 # `static Registry all(8);` is a variable. One in a header has such a word, and no parameters.
@@ -63,7 +63,10 @@ _IS_USED_UNNAMED = re.compile(
     r"[(,]\s*_*(global|constructor|destructor|used)_*\b|\bvirtual\b|\Atemplate\s*+[^<\s]"
 )
 _TEMPLATE_HEAD = re.compile(_TEMPLATE)
-_FIRST_ARGUMENT = re.compile(r"<\s*(?:const\s+)?(?:\w*::)*(\w+)\s*(?:[,>*&]|<[\w\s,.]*>\s*[,>])")
+# A class's iterator counts as the class.
+_FIRST_ARGUMENT = re.compile(
+    r"<\s*(?:const\s+)?(?:\w*::)*?(\w+)(?:::Iterator)?\s*(?:[,>*&]|<[\w\s,.]*>\s*[,>])"
+)
 # Words that a parenthesis may follow, and that name no function.
 _KEYWORD = re.compile(
     r"__\w+|requires|explicit|noexcept|sizeof|void|bool|char|short|int|long|float|double|auto"
@@ -107,6 +110,11 @@ class Unreadable(Exception):
 def only_code(text: str) -> str:
     """With spaces in place of literals and line markers, so that offsets hold."""
     return _NOT_CODE.sub(lambda found: " " * len(found[0]), text)
+
+
+def words_of(code: str) -> set[str]:
+    """Splitting first is much quicker on long texts, which repeat themselves."""
+    return set(WORD.findall(" ".join(set(code.split()))))
 
 
 def split(code: str, scopes: list[tuple[str, ...]], at: int = 0) -> Iterator[Statement]:
@@ -182,5 +190,20 @@ def _classify(head: str, is_no_variable: bool) -> _Head:
 
 def _subject(head: str, arguments: str) -> str:
     """A template's parameter may be named like a class, and stands for any type."""
-    first, template = _FIRST_ARGUMENT.match(arguments), _TEMPLATE_HEAD.match(head)
-    return first[1] if first and template and first[1] not in WORD.findall(template[0]) else ""
+    first = _FIRST_ARGUMENT.match(arguments)
+    return first[1] if first and first[1] not in template_parameters(head) else ""
+
+
+def template_parameters(head: str) -> set[str]:
+    """And the other words between the angle brackets that a declaration starts with."""
+    found = _TEMPLATE_HEAD.match(head)
+    return set(WORD.findall(found[0])) if found else set()
+
+
+def without_name(function: str) -> str:
+    found = _FUNCTION.match(function)
+    return (
+        function[: found.start("name")] + function[found.end("name") :]
+        if found and found["name"]
+        else function
+    )

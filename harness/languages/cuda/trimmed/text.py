@@ -6,6 +6,7 @@ user's first line of code, or up to the first header that one of the user's macr
 
 import enum
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from harness.languages.cuda.fast.declarations import WORD
 from harness.languages.cuda.trimmed.reach import unreached
-from harness.languages.cuda.trimmed.statements import Unreadable, only_code
+from harness.languages.cuda.trimmed.statements import Unreadable, only_code, words_of
 
 # Flag 1 enters a file, 2 returns to one, and 3 marks a system header.
 _MARKER = re.compile(r'\n# (?P<line>\d+) "(?P<path>.*)" (?P<flag>[12])(?P<system> 3)?.*')
@@ -52,6 +53,14 @@ class Terms:
     macros: list[str]
 
 
+@dataclass(frozen=True)
+class Trimmed:
+    """`lost` are the classes whose definitions went, and the user's words that torch no longer has."""
+
+    text: str
+    lost: set[str]
+
+
 class _Origin(enum.Enum):
     USER = enum.auto()
     CHOSEN = enum.auto()  # a system header that the user includes, and torch has not before
@@ -69,7 +78,7 @@ class _Part:
     text: str
 
 
-def trim(text: str, terms: Terms) -> str:
+def trim(text: str, terms: Terms) -> Trimmed:
     """All that stays is on the line where it was. Raises Unreadable."""
     parts = list(_parts(text, terms))
     if _SPECIALIZES.search(only_code("".join(part.text for part in parts if part.origin is _Origin.USER))):
@@ -81,13 +90,18 @@ def trim(text: str, terms: Terms) -> str:
         only_code(part.text) if part.origin is _Origin.TORCH else " " * len(part.text) for part in known
     )
     library = only_code("".join(part.text for part in known if part.origin is _Origin.LIBRARY))
+    own_code = only_code("".join(part.text for part in own))
+    gone = unreached(code, own_code, library)
     kept, at = [], 0
-    for each in unreached(code, only_code("".join(part.text for part in own)), library):
+    for each in gone:
         pieces = _DIRECTIVE.split(text[each.start : each.end])
         pieces[::2] = ["\n" * piece.count("\n") for piece in pieces[::2]]
         kept += [text[at : each.start], *pieces]
         at = each.end
-    return "".join([*kept, text[at:]])
+    edges = [0, *(edge for each in gone for edge in (each.start, each.end)), len(code)]
+    runs = [code[start:end] for start, end in itertools.pairwise(edges)]
+    lost = (words_of(own_code) & words_of(" ".join(runs[1::2]))) - words_of(" ".join(runs[::2]))
+    return Trimmed("".join([*kept, text[at:]]), lost | {each.name for each in gone if each.body})
 
 
 def _parts(text: str, terms: Terms) -> Iterator[_Part]:
