@@ -1,7 +1,7 @@
 """Takes the declarations that a source cannot reach out of its preprocessed text.
 
 Only text that is known to compile may go, or an error in it would go too. That is torch's text up to the
-user's first line of code, or up to the first header that one of the user's macros could change.
+first header that the user's earlier code could change, as by a macro or a global name that the header has.
 """
 
 import enum
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.languages.cuda.fast.declarations import WORD
+from harness.languages.cuda.fast.declarations import WORD, find_declarations
 from harness.languages.cuda.trimmed.reach import unreached
 from harness.languages.cuda.trimmed.statements import Unreadable, only_code, words_of
 
@@ -21,7 +21,8 @@ from harness.languages.cuda.trimmed.statements import Unreadable, only_code, wor
 _MARKER = re.compile(r'\n# (?P<line>\d+) "(?P<path>.*)" (?P<flag>[12])(?P<system> 3)?.*')
 # A pragma for a loop goes with the loop.
 _DIRECTIVE = re.compile(r"(\n#(?!pragma (?:unroll|omp|GCC unroll|GCC ivdep)).*)")
-_CODE = re.compile(r"^(?!# \d)[ \t]*\S", re.M)
+# These act on later code that mentions none of the user's names.
+_ACTS_UNNAMED = re.compile(r"\busing\s+namespace\b|\boperator\b|#(?!pragma unroll)")
 _COMMENT = re.compile(r"^[ \t]*(?://.*|/\*(?s:.*?)\*/)", re.M)
 _DEFINITION = re.compile(r"#(?:\s|\\\n|/\*.*?\*/)*(?:define|undef)\b(?:\s|\\\n|/\*.*?\*/)*(\w+)")
 # torch's headers compile with and without each of these.
@@ -133,8 +134,9 @@ def _count_known(parts: list[_Part], terms: Terms) -> int:
     for at, part in enumerate(parts):
         if part.origin is _Origin.USER:
             count = at
-            if _CODE.search(part.text):
+            if (names := _global_names(only_code(part.text))) is None:
                 return count
+            macros.update(names)
             # The part ends with an #include, and the file's next part starts on the line after that.
             end = next((max(each.line - 1, 0) for each in parts[at + 1 :] if each.path == part.path), None)
             macros.update(_DEFINITION.findall("\n".join(_read(part.path).split("\n")[:end])))
@@ -146,6 +148,16 @@ def _count_known(parts: list[_Part], terms: Terms) -> int:
         elif part.origin is _Origin.TORCH and any(_may_change(macro, part.path) for macro in macros):
             return count
     return count
+
+
+def _global_names(code: str) -> set[str] | None:
+    """They are treated as macros are. None if the code may change later headers in some other way."""
+    is_whole = code.count("{") == code.count("}") and code.rstrip()[-1:] in ("", ";", "}")
+    if not is_whole or _ACTS_UNNAMED.search(code):
+        return None
+    found = find_declarations(code.replace("#pragma unroll", ""))
+    records = (*found.names, *found.namespaces, *found.redirections)
+    return {record[1] for record in records if not record[0]}
 
 
 def _may_change(macro: str, path: str) -> bool:
