@@ -124,7 +124,9 @@ def main() -> int:
     os.environ["KERNELGAUGE_CACHE"] = str(args.cache or work / "cache")
     os.environ["TORCH_EXTENSIONS_DIR"] = tempfile.tempdir = str(work)
     rows: dict[str, Any] = {}
-    with Session(Settings()) as default, Session(Settings(stock_build=True)) as stock:
+    # A daemon's compilers are not below this process, where their time is read.
+    default, stock = (Session(Settings(stock_build=each), use_daemon=False) for each in (False, True))
+    with default, stock:
         default.builder.warm_up()
         for path, request in ((file, each) for file in files for each in read_requests(file)):
             if not deadline.left:
