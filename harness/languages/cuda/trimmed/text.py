@@ -156,8 +156,8 @@ def _global_names(code: str) -> set[str] | None:
     if not is_whole or _ACTS_UNNAMED.search(code):
         return None
     found = find_declarations(code.replace("#pragma unroll", ""))
-    records = (*found.names, *found.namespaces, *found.redirections)
-    return {record[1] for record in records if not record[0]}
+    names = {name for scope, name, _ in found.names + found.namespaces if not scope}
+    return names | {alias for scope, alias, _, _ in found.redirections if not scope}
 
 
 def _may_change(macro: str, path: str) -> bool:
