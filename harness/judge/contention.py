@@ -1,8 +1,11 @@
-"""Waits until nothing else uses the GPU or its memory, since that would lengthen a timed call."""
+"""Waits until nothing else uses the device or its memory, since that would lengthen a timed call."""
 
+import contextlib
 import math
 import statistics
+import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -11,6 +14,7 @@ from harness.runtime.timer import delay, flush_l2
 _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of about 2 ms
 _QUICK_IN_A_ROW = 2
 _IDLE_PATIENCE_S, _MEMORY_PATIENCE_S = 2, 0.4
+_THREADS_PATIENCE_S = 0.05
 _READS, _READ_DELAY_US, _SLOWER = 4, 100, 1.07
 
 _fastest_read_us = math.inf
@@ -25,6 +29,22 @@ class Contention:
     def await_calm(self) -> None:
         self.stayed_busy = self.stayed_busy or not _await_idle()
         self._stayed_slow = self._stayed_slow or self.stayed_busy or not _await_bandwidth()
+
+
+def await_own_threads() -> None:
+    """OpenMP's threads spin for milliseconds after their work, on cores that the worker needs."""
+    deadline = time.perf_counter() + _THREADS_PATIENCE_S
+    while time.perf_counter() < deadline and _other_threads_run():
+        time.sleep(_QUICK_S)
+
+
+def _other_threads_run() -> bool:
+    own = str(threading.get_native_id())
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            if thread.name != own and (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R":
+                return True
+    return False
 
 
 def _await_idle() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from harness.protocol import worker as messages
 from harness.runtime.arena import Arena
 from harness.runtime.cuda_memory import DriverError
+from harness.runtime.heap import keep_freed_memory, return_freed_memory
 from harness.runtime.laid_out import LaidOut
 from harness.runtime.signals import Signals
 from harness.runtime.timed_inputs import TimedInputs
@@ -30,11 +31,15 @@ class TimedCalls:
 
     def release(self) -> None:
         """Lets go of the model and the arena."""
+        if self._timer and self._device == "cpu":
+            return_freed_memory()
         self._arena = self._timer = self._inputs = None
 
     def warm_up(
         self, request: messages.WarmUp, model: Callable[..., Any], inputs: list[Any], arena: Arena
     ) -> messages.WarmedUp:
+        if self._device == "cpu":
+            keep_freed_memory()
         laid_out, self._arena = LaidOut(model, request.dense), arena
         self._timer = Timer(laid_out, inputs, self._device, request.warm_l2)
         found = self._timer.warm_up(request.restore, request.calls)

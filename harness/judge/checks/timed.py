@@ -1,6 +1,9 @@
+import contextlib
+
 from harness.core.result import Finding
 from harness.judge.row import Row
 from harness.judge.timing import time_both
+from harness.runtime.heap import keep_freed_memory, return_freed_memory
 
 
 def is_right_when_timed(row: Row) -> Finding | None:
@@ -11,7 +14,10 @@ def is_right_when_timed(row: Row) -> Finding | None:
     elif row.settings.timing:
         row.exchange.link.allow(row.settings.timeout)
         twins = row.buffer_twins if row.settings.protocol == "strict" else {}
-        with row.exchange.device_quiet():
+        with row.exchange.device_quiet(), contextlib.ExitStack() as exits:
+            if row.reference.setup.device == "cpu":
+                keep_freed_memory()
+                exits.callback(return_freed_memory)
             row.timing = time_both(row.exchange, row.last_trial, row.formulas, row.construct, twins)
     if row.wants_profile:
         with row.exchange.device_quiet():

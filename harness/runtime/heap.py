@@ -1,0 +1,24 @@
+"""Has malloc keep what is freed while calls are timed on the CPU, as torch's allocator does on a GPU.
+
+New pages can cost several times as much as the call that fills them. Whether malloc asks for them depends on
+what a process has done before, so the reference and the candidate would not pay alike.
+"""
+
+import ctypes
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_NEVER = -1
+# Setting any option stops glibc from raising its thresholds, so these are the ones at which it ends up.
+_USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+_libc = ctypes.CDLL(None)
+
+
+def keep_freed_memory() -> None:
+    _libc.mallopt(_MMAP_MAX, 0)
+    _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+
+
+def return_freed_memory() -> None:
+    for option, value in _USUAL.items():
+        _libc.mallopt(option, value)
+    _libc.malloc_trim(0)

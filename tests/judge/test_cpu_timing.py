@@ -1,0 +1,55 @@
+"""On the CPU, neither side of a timing pays for new pages or for the other's threads."""
+
+import hashlib
+import threading
+
+import pytest
+from scenarios import PATIENCE_S, REFERENCE, eventually, run, torch_candidate, write_problem
+
+from harness.judge import contention
+
+COUNTS_FAULTS = """
+import resource, traceback
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(b"x") * 2**26
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+def checked(x):
+    if any(frame.name == "_sample_cpu" for frame in traceback.extract_stack()):
+        assert min(faults(), faults()) < 16, "a block that was just freed is made of new pages"
+        print("counted")
+    return x
+"""
+
+
+@pytest.mark.slow
+def test_both_sides_keep_freed_memory_while_they_are_timed(tmp_path):
+    reference = REFERENCE.replace("x + 1", "checked(x) + 1") + COUNTS_FAULTS
+    write_problem(tmp_path, {"same": torch_candidate("checked(x) + 1") + COUNTS_FAULTS}, reference)
+    (tmp_path / "few.yaml").write_text("{trials: 1, stress: false, min_rounds: 3, max_rounds: 3}")
+    done = run(tmp_path, "--device", "cpu", "--config", "few.yaml")
+    assert done.statuses == {"same": "torch_only"} and "counted" in done.log("same")
+
+
+def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):
+    stop = threading.Event()
+
+    def spin():
+        while not stop.is_set():
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 200_000)  # which lets go of the interpreter's lock
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        assert eventually(contention._other_threads_run)
+    finally:
+        stop.set()
+        thread.join()
+    assert eventually(lambda: not contention._other_threads_run())
+
+    answers = [True, True, False]
+    monkeypatch.setattr(contention, "_other_threads_run", lambda: answers.pop(0))
+    monkeypatch.setattr(contention, "_THREADS_PATIENCE_S", PATIENCE_S)
+    contention.await_own_threads()
+    assert not answers
