@@ -35,6 +35,8 @@ def _lacking(marker: str) -> str | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """All tests share the daemons in one folder, which saves each run the import of torch."""
+    # Tests share the cores, so threads that spin would only hold up other tests and blur their clocks.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         os.environ["XDG_RUNTIME_DIR"] = folder = tempfile.mkdtemp(prefix="kernelgauge-tests-")
         config.add_cleanup(functools.partial(shutil.rmtree, folder))

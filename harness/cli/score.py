@@ -25,7 +25,7 @@ A rule has `compiled`, `correct`, `fast_p`, `pass_at_k`, `geometric_mean`, and `
 Where samples were not judged, a rule's shares are the low ends and `at_most` has the high ends. Its
 `leaderboard` and `all_levels` give the run's `rank`, `ranked_by`, `problems` and `scores`, each of which has
 a `value`, a `low` and a `high`. Their `versus` has each paired test: `run`, `score`, `wins`, `losses`,
-`p_value` and `differs`.
+`p_value` and `differs`. A rule's `sol_score` leaves out `no_limit` right samples, whose limit is unknown.
 """
 
 

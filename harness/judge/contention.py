@@ -14,7 +14,7 @@ from harness.runtime.timer import delay, flush_l2
 _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of about 2 ms
 _QUICK_IN_A_ROW = 2
 _IDLE_PATIENCE_S, _MEMORY_PATIENCE_S = 2, 0.4
-_THREADS_PATIENCE_S = 0.05
+_THREADS_PATIENCE_S = 0.03
 _READS, _READ_DELAY_US, _SLOWER = 4, 100, 1.07
 
 _fastest_read_us = math.inf
@@ -24,18 +24,18 @@ class Contention:
     """For one row. It does not wait twice in vain."""
 
     def __init__(self) -> None:
-        self.stayed_busy = self._stayed_slow = False
+        self.stayed_busy = self._stayed_slow = self._kept_spinning = False
 
     def await_calm(self) -> None:
         self.stayed_busy = self.stayed_busy or not _await_idle()
         self._stayed_slow = self._stayed_slow or self.stayed_busy or not _await_bandwidth()
 
-
-def await_own_threads() -> None:
-    """OpenMP's threads spin for milliseconds after their work, on cores that the worker needs."""
-    deadline = time.perf_counter() + _THREADS_PATIENCE_S
-    while time.perf_counter() < deadline and _other_threads_run():
-        time.sleep(_QUICK_S)
+    def await_own_threads(self) -> None:
+        """OpenMP's threads spin for milliseconds after their work, on cores that the worker needs."""
+        deadline = time.perf_counter() + _THREADS_PATIENCE_S
+        while not self._kept_spinning and _other_threads_run():
+            time.sleep(_QUICK_S)
+            self._kept_spinning = time.perf_counter() > deadline
 
 
 def _other_threads_run() -> bool:

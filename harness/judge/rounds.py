@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.judge.contention import Contention, await_own_threads
+from harness.judge.contention import Contention
 from harness.judge.exchange import Exchange
 from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
@@ -176,7 +176,7 @@ class Rounds:
         if self._exchange.arena.data.is_cuda:
             self.contention.await_calm()
         else:
-            await_own_threads()
+            self.contention.await_own_threads()
 
     def _draw(self, count: int) -> list[list[Any]]:
         sets: list[list[Any]] = []

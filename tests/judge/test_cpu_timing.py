@@ -51,5 +51,5 @@ def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):
     answers = [True, True, False]
     monkeypatch.setattr(contention, "_other_threads_run", lambda: answers.pop(0))
     monkeypatch.setattr(contention, "_THREADS_PATIENCE_S", PATIENCE_S)
-    contention.await_own_threads()
+    contention.Contention().await_own_threads()
     assert not answers
