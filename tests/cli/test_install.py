@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -61,14 +60,20 @@ def follow_the_tutorial(folder: Path, **env: str) -> None:
     assert points == {"mine[LANES=1]": "pass", "mine[LANES=16]": "pass", "mine[LANES=24]": "incorrect"}
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+def installed_files(site: Path) -> dict[Path, bytes]:
+    """Less pip's own records, which say where the package came from."""
+    files = (file for file in site.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    records = ("RECORD", "direct_url.json")
+    return {file.relative_to(site): file.read_bytes() for file in files if file.name not in records}
+
+
 @pytest.mark.slow
-def test_the_installed_command_runs_a_bundled_solution_and_the_tutorial(
-    package: Callable[[Path], str], tmp_path: Path
-) -> None:
+def test_a_wheel_and_a_git_url_install_the_same_command_and_it_runs_the_tutorial(tmp_path: Path) -> None:
     project, site, elsewhere = tmp_path / "project", tmp_path / "site", tmp_path / "elsewhere"
     copy_project(project)
-    call(*PIP, "install", *OFFLINE, "--target", site, package(project), cwd=tmp_path)
+    call(*PIP, "install", *OFFLINE, "--target", tmp_path / "from_git", git_url(project), cwd=tmp_path)
+    call(*PIP, "install", *OFFLINE, "--target", site, wheel(project), cwd=tmp_path)
+    assert installed_files(site) == installed_files(tmp_path / "from_git")
     shutil.rmtree(project)
     # A folder of the user's with our package's name must not be imported in its place.
     (elsewhere / "harness").mkdir(parents=True)
