@@ -4,7 +4,12 @@ New pages can cost several times as much as the call that fills them. Whether ma
 what a process has done before, so the reference and the candidate would not pay alike.
 """
 
+import contextlib
 import ctypes
+import mmap
+from pathlib import Path
+
+import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _NEVER = -1
@@ -22,3 +27,13 @@ def return_freed_memory() -> None:
     for option, value in _USUAL.items():
         _libc.mallopt(option, value)
     _libc.malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def have_pages_ready(size: int) -> None:
+    """Other tensors may have taken what a call freed, and the heap must not grow while it is timed."""
+    with contextlib.suppress(MemoryError):  # the call may still fit
+        np.empty(size, np.uint8)[:: mmap.PAGESIZE] = 0

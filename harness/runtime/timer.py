@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.runtime import torch_private
+from harness.runtime import heap, torch_private
 from harness.runtime.cuda_memory import reserved_bytes, reset_persisting_l2
 from harness.runtime.signals import Signal, Signals
 from harness.runtime.trees import raw_bytes, tensors_in
@@ -140,7 +140,7 @@ class Timer:
         self._is_cold = self._on_gpu and not warm_l2
         self.flush()  # so that its buffer does not count as the call's memory
         self._shapes = [(t, t.shape, t.stride()) for t in tensors_in(inputs)]
-        self._peak_bytes = self._reserved_bytes = 0
+        self._peak_bytes = self._reserved_bytes = self._heap_bytes = 0
 
     def warm_up(self, restore: bool, calls: int | None) -> WarmUp:
         """Makes `calls` calls, or as many as it takes to settle. `restore` undoes their work in place."""
@@ -165,13 +165,15 @@ class Timer:
                 torch.cuda.max_memory_allocated() - held,
                 reserved_bytes(),
             )
+        else:
+            self._heap_bytes = max(heap.resident_bytes() - held, 0)
         return WarmUp(min(whole) * 1e6, sorted(host)[(len(host) - 1) // 2] * 1e6, self._peak_bytes)
 
     def take_memory_back(self, reused: bool = False) -> None:
         """After it was given up, or `reused` for other tensors: asking the driver must not be timed."""
-        if self._on_gpu and (
-            (reused and self._peak_bytes > _LARGE_BYTES) or reserved_bytes() < self._reserved_bytes
-        ):
+        if not self._on_gpu:
+            heap.have_pages_ready(self._heap_bytes)
+        elif (reused and self._peak_bytes > _LARGE_BYTES) or reserved_bytes() < self._reserved_bytes:
             with contextlib.suppress(torch.OutOfMemoryError):  # the call may still fit
                 torch.empty(self._peak_bytes + self._peak_bytes // 8, dtype=torch.uint8, device="cuda")
 
@@ -253,7 +255,7 @@ class Timer:
 
     def _start_counting_memory(self) -> int:
         if not self._on_gpu:
-            return 0
+            return heap.resident_bytes()
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
 

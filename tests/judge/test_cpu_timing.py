@@ -1,6 +1,8 @@
 """On the CPU, neither side of a timing pays for new pages or for the other's threads."""
 
 import hashlib
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -53,3 +55,25 @@ def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):
     monkeypatch.setattr(contention, "_THREADS_PATIENCE_S", PATIENCE_S)
     contention.Contention().await_own_threads()
     assert not answers
+
+
+def test_a_call_finds_its_pages_though_other_tensors_took_what_it_freed():
+    script = """
+import resource
+from harness.runtime import heap
+from harness.runtime.timer import Timer
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(b"x") * 2**27
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+heap.keep_freed_memory()
+timer = Timer(faults, [], "cpu", warm_l2=True)
+timer.warm_up(False, 2)
+inputs = bytearray(b"x") * 2**26
+timer.take_memory_back(reused=True)
+print(faults())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert int(done.stdout) < 1000, done.stderr  # 16,384 without
