@@ -2,14 +2,15 @@
 
 import contextlib
 import math
+import os
 import statistics
 import threading
 import time
-from pathlib import Path
 
 import torch
 
 from harness.runtime.timer import delay, flush_l2
+from harness.system.processes import state_of
 
 _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of about 2 ms
 _QUICK_IN_A_ROW = 2
@@ -40,9 +41,9 @@ class Contention:
 
 def _other_threads_run() -> bool:
     own = str(threading.get_native_id())
-    for thread in Path("/proc/self/task").iterdir():
+    for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):  # it has ended
-            if thread.name != own and (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R":
+            if thread != own and state_of(f"self/task/{thread}") == b"R":
                 return True
     return False
 

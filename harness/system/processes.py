@@ -58,8 +58,9 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _state(pid: int) -> bytes:
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+def state_of(task: int | str) -> bytes:
+    """The state letter of a process or a thread, which is named by its folder in /proc."""
+    return Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2].split()[0]
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Child:
             deadline = time.monotonic() + _FREEZE_TIMEOUT_S
             with contextlib.suppress(OSError):  # it has ended
                 os.kill(self._pid, signal.SIGSTOP)
-                while _state(self._pid) not in b"TtZX" and time.monotonic() < deadline:
+                while state_of(self._pid) not in b"TtZX" and time.monotonic() < deadline:
                     time.sleep(0.001)
 
     def thaw(self) -> None:
