@@ -28,7 +28,7 @@ _SAMPLES = {"reference_us": [[12.345] * 15] * 5, "candidate_us": [[10.123] * 15]
 
 
 class InstantRunner:
-    kind, needs_quiet = "cuda", False
+    kind, capacity, needs_quiet = "cuda", 1, False
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -41,7 +41,7 @@ Code = PathLike | Callable[..., Any]
 KEPT_CHECKS = 50
 POINTS = "points"  # in a run of `tune`, the files of the points that change a helper
 # A resumed run may change these. No stored row depends on them, but for a refused read, which is tried again.
-_FREE_ON_RESUME = ("ray", "jobs", "cache_limit_gb", "baselines", "readable")
+_FREE_ON_RESUME = ("ray", "jobs", "gpu_jobs", "cache_limit_gb", "baselines", "readable")
 _OF_ONE_SOLUTION = {"profile": "profiles", "tune": "tune"}  # commands, and their folders in results/
 
 

@@ -69,6 +69,13 @@ class Settings:
     jobs: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, _run_wide("Builds at a time. null uses every core.")
     ] = None
+    gpu_jobs: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        _run_wide(
+            "Solutions that are checked on one GPU at a time, as its memory allows. Each is timed alone. "
+            "null is one for every two cores, up to 8."
+        ),
+    ] = None
     build_timeout: Annotated[_Seconds, _run_wide("Seconds allowed for one build.")] = 600.0
     stock_build: Annotated[
         bool, _run_wide("Builds every extension with PyTorch's own headers instead of taking the fast path.")

@@ -32,10 +32,11 @@ class RunnerAbsent(RunnerLost):
 
 
 class DeviceRunner(Protocol):
-    """Judges one job at a time on one device, always from the same thread."""
+    """Judges on one device, with a thread for each of up to `capacity` jobs."""
 
     name: str
     kind: str  # a job goes to any runner of the kind that its build names
+    capacity: int
     needs_quiet: bool  # it times on the cores that everything else uses, so all that waits for it
 
     def judge(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Outcome]:

@@ -16,7 +16,7 @@ class Hangs:
 
     def record(self, key: str) -> None:
         now, (count, _) = time.monotonic(), self._seen.get(key, (0, 0.0))
-        self._seen = {each: seen for each, seen in self._seen.items() if now - seen[1] < _REMEMBERED_S}
+        self._seen = {each: seen for each, seen in self._seen.copy().items() if now - seen[1] < _REMEMBERED_S}
         self._seen[key] = count + 1, now
 
     def forget(self, key: str) -> None:

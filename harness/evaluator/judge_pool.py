@@ -1,4 +1,4 @@
-"""The judges of one device. Each problem has a process of its own, which is replaced whenever it fails."""
+"""The judges of one device. Each serves one problem and one job at a time, and is replaced if it fails."""
 
 import contextlib
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.core.records import Problem
+from harness.evaluator.hangs import Hangs
 from harness.evaluator.judge_process import JudgeProcess
 from harness.evaluator.session import Session
 from harness.evaluator.worker import Worker
@@ -15,51 +16,59 @@ Key = tuple[Path, str]
 
 
 class JudgePool:
+    """Thread-safe."""
+
     def __init__(self, session: Session, device: str) -> None:
+        self.left_out: dict[tuple[str, str], list[str]] = {}  # stresses, by problem and case
+        self.hangs = Hangs()
         self._session = session
         self._device = device
-        self._processes: dict[Key, JudgeProcess] = {}
-        self._current: JudgeProcess | None = None
+        self._fresh: dict[JudgeProcess, Key] = {}  # these have run nothing of their problem's
+        self._lent: dict[JudgeProcess, Key] = {}
+        self._used: dict[JudgeProcess, Key] = {}
         self._ending: list[JudgeProcess | Worker] = []
+        self._is_closed = False
         self._changing = threading.Lock()
 
-    @property
-    def current(self) -> JudgeProcess | None:
-        return self._current if self._current and self._current.is_open else None
-
-    def running(self, problem: Problem) -> JudgeProcess:
-        """The judge that has taken up `problem`, or a new one if that has ended."""
-        if not (self._current and self._current.is_open and self._current.child.is_running()):
-            self._current = self._start(problem)
-        return self._current
-
     def expect(self, problem: Problem) -> None:
-        """Starts its process, which runs nothing of the problem's until it is asked for a row."""
+        """Starts a judge for the problem, unless it has one."""
         with self._changing:
-            if _key(problem) not in self._processes:
-                self._processes[_key(problem)] = JudgeProcess(self._session, self._device, problem)
+            if _key(problem) not in (self._fresh | self._lent | self._used).values():
+                self._fresh[JudgeProcess(self._session, self._device, problem)] = _key(problem)
 
-    def waiting(self) -> list[Child]:
+    def children(self) -> list[Child]:
         with self._changing:
-            return [
-                each.child for each in self._processes.values() if each.is_open and each is not self._current
-            ]
+            return [each.child for each in self._fresh | self._lent | self._used if each.is_open]
 
-    def _start(self, problem: Problem) -> JudgeProcess:
+    def borrow(self, problem: Problem) -> JudgeProcess:
+        """Idle judges that have run another reference end, or its threads and memory would be in the way."""
+        key = _key(problem)
         with self._changing:
-            known = self._processes.get(key := _key(problem))
-            if known and known.is_current():
-                return known
-            self._processes[key] = process = JudgeProcess(self._session, self._device, problem)
-        if known:
-            known.close()
+            unwanted = [each for each, served in self._used.items() if served != key]
+            idle = [each for each, served in (self._used | self._fresh).items() if served == key]
+            unwanted += [each for each in idle if not each.is_current()]
+            process = next((each for each in idle if each not in unwanted), None)
+            process = process or JudgeProcess(self._session, self._device, problem)
+            self._forget([*unwanted, process])
+            self._lent[process] = key
+        for each in unwanted:
+            self.end(each)
         return process
 
+    def give_back(self, process: JudgeProcess) -> None:
+        with self._changing:
+            key = self._lent.pop(process)
+            if process.is_open and not self._is_closed:
+                self._used[process] = key
+                return
+        process.close()
+
     def keep_only(self, problems: Iterable[Problem]) -> None:
-        """A judge that has served another problem ends, with whatever that did to it."""
+        """Ends the idle judges of all others."""
         wanted = set(map(_key, problems))
         with self._changing:
-            ended = [self._processes.pop(key) for key in list(self._processes) if key not in wanted]
+            ended = [each for each, key in (self._fresh | self._used).items() if key not in wanted]
+            self._forget(ended)
         for process in ended:
             self.end(process)
 
@@ -70,6 +79,7 @@ class JudgePool:
             self._ending.append(process)
 
     def close(self) -> None:
+        self._is_closed = True
         self.keep_only(())
         self.await_ending()
 
@@ -79,25 +89,15 @@ class JudgePool:
         for process in ending:
             process.close()
 
-    def discard(self) -> None:
-        if process := self.current:
-            process.close()
-
-    def take_up(self, problem: Problem) -> None:
-        """Only one judge at a time has run a reference, whose threads or memory would disturb another."""
-        with self._changing:
-            other = self._current and self._current is not self._processes.get(_key(problem))
-        if other:
-            self.discard()
-        self._current = self._start(problem)
-
     def gpu_fault(self) -> str | None:
-        """Why the GPU cannot do a small sum, if neither this judge nor a new one can have it done."""
-        if (process := self.current) and process.gpu_fault() is None:
-            return None
-        self.discard()
+        """Why a new judge cannot have the GPU do a small sum."""
         with contextlib.closing(JudgeProcess(self._session, self._device, None)) as clean:
             return clean.gpu_fault()
+
+    def _forget(self, processes: list[JudgeProcess]) -> None:
+        for process in processes:
+            self._fresh.pop(process, None)
+            self._used.pop(process, None)
 
 
 def _key(problem: Problem) -> Key:

@@ -6,16 +6,14 @@ import time
 from collections.abc import Callable, Generator
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from harness.core.kernelbench import PROTOCOL
 from harness.core.reads import merge
-from harness.core.records import Case, digest
+from harness.core.records import Case, Problem, digest
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.evaluator import ncu
 from harness.evaluator.building import without_gpu
-from harness.evaluator.hangs import Hangs
 from harness.evaluator.job import Job
 from harness.evaluator.judge_pool import JudgePool
 from harness.evaluator.judge_process import JudgeProcess
@@ -23,7 +21,8 @@ from harness.evaluator.lenient import lenient_fields
 from harness.evaluator.profiled_job import ProfiledJob
 from harness.evaluator.sanitizing import sanitize
 from harness.evaluator.scripting import run_script
-from harness.evaluator.session import Session
+from harness.evaluator.session import READY_TIMEOUT_S, Session
+from harness.evaluator.sharing import Share
 from harness.evaluator.worker import Worker
 from harness.languages import LANGUAGES
 from harness.protocol.builds import BuildReply
@@ -50,26 +49,42 @@ _GRACE_S = 30
 _TOOL_SLOWDOWN = 10
 _MAY_BE_DECOY = "may_be_decoy"
 _LONGER = "--timeout allows more"
+_MAY_COME_OF_COMPANY = ("out_of_memory", "too_large", "unknown_origin")
+_RECENT_SHARE = 0.2  # of the timeout: company that left before that did not cause one
 
 Fields = dict[str, Any]
 
 
 class _TryAgain(Exception):
-    """With a new worker: a stress is to be left out, or the candidate is to get other weights."""
+    """With a new worker: a stress is left out, the candidate gets other weights, or other jobs leave."""
 
 
 class Judge:
-    """Judges on one device, a job at a time."""
+    """Judges one job on its share of a device."""
 
-    def __init__(
-        self, session: Session, device: str, set_quiet: Callable[[bool], None] = lambda _: None
-    ) -> None:
-        self.pool = JudgePool(session, device)
-        self._set_quiet = set_quiet
+    def __init__(self, session: Session, device: str, pool: JudgePool, share: Share) -> None:
+        self._pool = pool
+        self._share = share
         self._session = session
         self._device = device
-        self._left_out: dict[tuple[str, str], list[str]] = {}  # stresses, by problem and case
-        self._hangs = Hangs()
+        self._process: JudgeProcess | None = None
+        self._goes_alone = False
+        self._began = time.monotonic()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            self._pool.give_back(process)
+
+    def gpu_fault(self) -> str | None:
+        """Why the GPU cannot do a small sum, if neither this judge nor a new one can have it done."""
+        if self._process and self._process.gpu_fault() is None:
+            return None
+        self._discard()
+        if (fault := self._pool.gpu_fault()) and self._share.had_company(self._began):
+            self._go_alone()
+            return self._pool.gpu_fault()
+        return fault
 
     def judge(self, job: Job, worker: Worker | None) -> Generator[tuple[Case, Fields], None, None]:
         """Each case's result fields. A worker serves case after case until something goes wrong in it."""
@@ -77,34 +92,32 @@ class Judge:
         last = next((case for case in reversed(job.cases) if case.name not in job.settled), None)
         try:
             if last and not problem.is_script:
-                self.pool.take_up(problem)
+                self._running(problem)
             for case in job.cases:
                 if case.name in job.settled:
-                    yield case, self._with_lenient(job, case, job.settled[case.name].to_fields())
+                    yield case, settled_fields(job, case)
                     continue
                 if job.purpose == "audit":
                     yield case, self._audit(job, case)
                     continue
                 started, fields = time.monotonic(), None
                 while fields is None:
-                    if worker is None:
-                        self.pool.await_ending()  # a full GPU has no room for another context
-                        worker = Worker(self._session, job, self._device)
+                    worker = worker or self._new_worker(job)
                     with contextlib.suppress(_TryAgain):
                         fields = self._row(job, case, worker, loaded)
                     loaded = fields is not None and _leaves_worker_sound(fields)
                     worker.record_reads()
                     if not loaded or case is last:
                         if loaded:
-                            self.pool.end(worker)
+                            self._pool.end(worker)
                         else:  # what it prints as it dies belongs in its log
                             worker.close()
                         worker, loaded = None, False
-                first_judge = self.pool.current
+                first_judge = self._process
                 if fields.pop(_MAY_BE_DECOY, False) and fields["status"] == Status.PASS:
                     fields = self._without_own(job, case, fields)
                 fields = self._with_lenient(job, case, self._under_tools(job, case, fields))
-                if worker and self.pool.current is not first_judge:  # its clock must meet a clean worker
+                if worker and self._process is not first_judge:  # its clock must meet a clean worker
                     worker.close()
                     worker, loaded = None, False
                 yield case, fields | {"judge_s": time.monotonic() - started}
@@ -117,7 +130,7 @@ class Judge:
             return run_script(job, case, worker, self._session)
         try:
             if not loaded:
-                worker.await_ready()
+                self._await_ready(worker)
             fields = self._ask(job, case, job.purpose, worker, loaded)
             if not Status(fields["status"]).may_be_timed:
                 raise Finding.from_fields(fields)
@@ -132,7 +145,7 @@ class Judge:
         if finding.reason == "interpreter_limit" and case.name in job.compiled_cases:
             finding.status = Status.BUILT
         elif finding.status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
-            self.pool.discard()  # its CUDA context may be spoilt
+            self._discard()  # its CUDA context may be spoilt
         elif finding.details.get("phase") == "import":
             job.settle_all(without_gpu(job, self._session, finding.status, finding.message) or finding)
         return finding
@@ -146,7 +159,7 @@ class Judge:
             except _TryAgain:
                 continue
             except Finding as finding:
-                self.pool.discard()
+                self._discard()
                 return finding.to_fields()
 
     def _with_lenient(self, job: Job, case: Case, fields: Fields) -> Fields:
@@ -159,8 +172,6 @@ class Judge:
             )
             return self._in_a_new_worker(again, partial(self._row, again, case, loaded=False))
 
-        if not (problem.lenient or problem.settings.protocol == PROTOCOL):
-            return fields
         return fields | lenient_fields(fields, case, problem, judge_again)
 
     def _without_own(self, job: Job, case: Case, fields: Fields) -> Fields:
@@ -168,26 +179,67 @@ class Judge:
 
         def judge_in(worker: Worker) -> Fields:
             try:
-                worker.await_ready()
+                self._await_ready(worker)
                 return self._once(job, case, "without_own", worker)
             except Finding as finding:
                 return finding.to_fields()
 
-        self.pool.await_ending()
         found = self._in_a_new_worker(job, judge_in)
         if (status := Status(found["status"])) is Status.TORCH_ONLY:
             return fields | found
         if status in (Status.PROBLEM_ERROR, Status.HARNESS_ERROR):
-            self.pool.discard()
+            self._discard()
         # A problem's own check may not survive outputs that were never written.
         is_needed = status is Status.PASS or status.failed or found.get("reason") == "bad_check"
         return fields if is_needed else found
 
     def _in_a_new_worker(self, job: Job, judge_in: Callable[[Worker], Fields]) -> Fields:
         while True:
-            worker = Worker(self._session, job, self._device)
-            with contextlib.closing(worker), contextlib.suppress(_TryAgain):
+            with contextlib.closing(self._new_worker(job)) as worker, contextlib.suppress(_TryAgain):
                 return judge_in(worker)
+
+    def _new_worker(self, job: Job) -> Worker:
+        if self._goes_alone:
+            job.log.append(
+                "note: other jobs on the GPU may have been in its way, so it is judged again alone"
+            )
+            self._go_alone()
+        self._pool.await_ending()  # a full GPU has no room for another context
+        return Worker(self._session, job, self._device)
+
+    def _await_ready(self, worker: Worker) -> None:
+        with contextlib.suppress(TimeoutError):
+            self._share.await_news(worker.channel, READY_TIMEOUT_S)
+        try:
+            worker.await_ready(may_loosen=not self._share.had_company(self._began))
+        except Finding as finding:
+            if finding.reason == "no_worker":
+                self._try_again_alone_after(self._began)
+            raise
+
+    def _running(self, problem: Problem) -> JudgeProcess:
+        if not (self._process and self._process.child.is_running()):
+            self._discard()
+            self._process = self._pool.borrow(problem)
+        return self._process
+
+    def _discard(self) -> None:
+        if self._process:
+            self._process.close()
+        self.close()
+
+    def _try_again_alone_after(self, since: float) -> None:
+        """Raises _TryAgain if other jobs have been on the device since then."""
+        if self._share.had_company(since):
+            self._discard()  # a library in it may have settled for less memory
+            self._goes_alone = True
+            raise _TryAgain
+
+    def _go_alone(self) -> None:
+        self._share.go_alone()
+        self._goes_alone, self._began = False, time.monotonic()
+        self._pool.keep_only(())
+        self._pool.await_ending()
 
     def _under_tools(self, job: Job, case: Case, fields: Fields) -> Fields:
         """Runs a right candidate again under compute-sanitizer or Nsight Compute, where that is asked for."""
@@ -207,7 +259,7 @@ class Judge:
         try:
             return self._ask(job, case, purpose, worker, loaded=False)
         except Finding:
-            self.pool.discard()
+            self._discard()
             raise
 
     def _ask(self, job: Job, case: Case, purpose: Purpose, worker: Worker | None, loaded: bool) -> Fields:
@@ -224,15 +276,21 @@ class Judge:
             formulas=problem.formulas,
             interpreted=job.interpreted,
             is_baseline=job.candidate.role == "baseline",
-            left_out=self._left_out.get((problem.content_hash, case.name), []),
+            left_out=self._pool.left_out.get((problem.content_hash, case.name), []),
             attempt=attempt,
         )
-        verdict = self._converse(job, request, self.pool.running(problem), worker)
+        asked = time.monotonic()
+        verdict = self._converse(job, request, self._running(problem), worker)
+        if verdict.was_crowded or verdict.fields.get("reason") in _MAY_COME_OF_COMPANY:
+            is_late = verdict.fields.get("status") == Status.TIMEOUT
+            self._try_again_alone_after(
+                time.monotonic() - _RECENT_SHARE * settings.timeout if is_late else asked
+            )
         if verdict.log and worker:
             job.log.append(f"[{case.name}] {verdict.log}")
         if verdict.leave_out:
-            self._left_out.setdefault((problem.content_hash, case.name), []).append(verdict.leave_out)
-            self.pool.discard()
+            self._pool.left_out.setdefault((problem.content_hash, case.name), []).append(verdict.leave_out)
+            self._discard()
             raise _TryAgain
         if verdict.try_next and purpose != job.purpose:
             return Finding(Status.INCORRECT, "values", "its first call gave wrong values").to_fields()
@@ -253,56 +311,72 @@ class Judge:
         patience_s, turn = request.settings.timeout + _GRACE_S, "reference"
         silent = f"gave no answer within {patience_s:g} s"
         key = digest(job.candidate.problem.content_hash, asdict(request.setup), asdict(request.settings))
-        if self._hangs.is_expected(key):
+        if self._pool.hangs.is_expected(key):
             raise _blame_reference(job, f"{silent} for the candidates before; {_LONGER}")
         try:
             process.reads.begin()
             process.channel.send(request, [worker.channel.fileno()] if worker else [], patience_s)
-            while not isinstance(message := process.channel.receive(FromJudge, patience_s), Verdict):
+            while not isinstance(message := self._receive(process, patience_s), Verdict):
                 if not isinstance(message, Turn):
-                    process.channel.send(self._serve(message, worker), timeout=patience_s)
+                    process.channel.send(self._serve(message, job, worker), timeout=patience_s)
                 elif (turn := message.whose) == "reference":
                     process.reads.begin()
                 else:
                     process.reads.pause()
             if message.fields.get("status") == Status.PROBLEM_ERROR:
                 message.fields["message"] = process.reads.explain(message.fields["message"])
-            self._hangs.forget(key)
-            self.pool.await_ending()
+            self._pool.hangs.forget(key)
             return message
         except TimeoutError:
             what = f"{silent}; {_LONGER}"
             if turn == "reference":
-                self._hangs.record(key)
+                self._pool.hangs.record(key)
         except ChannelClosed:
             what = _how_it_ended(process)
         except BadMessage as error:
             what = f"sent {error}"
         finally:
-            self._set_quiet(False)
+            self._share.end_quiet()
             job.problem_reads = merge(job.problem_reads, process.collect_reads())
         job.log.append(process.child.output())
+        if not process.child.is_running():  # as when the machine's memory runs out
+            self._try_again_alone_after(self._began)
         if turn == "reference":
             raise _blame_reference(job, what)
         raise Finding(Status.HARNESS_ERROR, "no_judge", f"the judge {what}")
 
-    def _serve(self, message: Question, worker: Worker | None) -> Answer | BuildReply:
+    def _receive(self, process: JudgeProcess, patience_s: float) -> FromJudge:
+        self._share.await_news(process.channel, patience_s)
+        return cast(FromJudge, process.channel.receive(FromJudge, patience_s))
+
+    def _serve(self, message: Question, job: Job, worker: Worker | None) -> Answer | BuildReply:
         """Does for a judge what confinement keeps it from."""
         match message:
             case IsStranger():
                 return Answer(is_stranger(message.pid))
             case AwaitExits():
-                self.pool.await_ending()
+                self._pool.await_ending()
+            case Quiet(wanted=True):
+                assert self._process
+                self._share.begin_quiet([self._process.child, *job.workers])
+                self._pool.await_ending()
+                return Answer(self._share.had_company(time.monotonic()))
             case Quiet():
-                self.pool.await_ending()
-                self._set_quiet(message.wanted)
+                self._share.end_quiet()
             case Pause() if worker:
                 worker.pause(message.paused)
             case NeedsBuild() if worker:
-                return worker.build(message.request)
+                with self._share.waiting():
+                    return worker.build(message.request)
             case _:
                 raise BadMessage("a request about a worker that it does not have")
         return Answer(True)
+
+
+def settled_fields(job: Job, case: Case) -> Fields:
+    """For a case whose outcome is known without a judge, and so is the same by any set's rules."""
+    fields = job.settled[case.name].to_fields()
+    return fields | lenient_fields(fields, case, job.candidate.problem, lambda _: fields)
 
 
 def _leaves_worker_sound(fields: Fields) -> bool:

@@ -16,6 +16,8 @@ def lenient_fields(
     strict: Fields, case: Case, problem: Problem, judge_again: Callable[[Settings], Fields]
 ) -> dict[str, Any]:
     """The row is judged again under the set's rules only where they could decide otherwise."""
+    if not (problem.lenient or problem.settings.protocol == kernelbench.PROTOCOL):
+        return {}
     row, status, settings = strict, Status(strict["status"]), problem.settings
     tolerance = kernelbench.TOLERANCES.get(case.dtype or "float32", 0.0)
     is_open = status is Status.INCORRECT or strict.get("reason") == "unknown_origin"

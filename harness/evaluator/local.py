@@ -1,71 +1,88 @@
 """Builds and judges on this machine. A cluster's nodes run these same stages."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from harness.core.records import Case
 from harness.core.result import Result, Status
 from harness.core.text import printable
 from harness.evaluator.building import assign_kernel_folder, prepare
-from harness.evaluator.executor import DeviceRunner, Outcome, RunnerLost
+from harness.evaluator.executor import DeviceRunner, Outcome, RunnerAbsent, RunnerLost
+from harness.evaluator.footprints import Footprints
 from harness.evaluator.job import Job
-from harness.evaluator.judging import Judge
+from harness.evaluator.judge_pool import JudgePool
+from harness.evaluator.judging import Judge, settled_fields
 from harness.evaluator.runner_pool import AHEAD
 from harness.evaluator.session import Session
+from harness.evaluator.sharing import Share, SharedDevice
 from harness.evaluator.worker import Worker
+from harness.system.gpu_lock import GpuLock
+from harness.system.limits import machine_bytes
 from harness.system.processes import Child
 
 # How runtime/timer.py takes a time. `compare` warns when these differ, so a new way needs a new name.
 _METHODS = {"cuda": "cuda-events {}-l2", "cpu": "host-clock"}
+_MOST_GPU_JOBS = 8
+_HOST_BYTES_A_JOB = 6 * 2**30
 
 
 class LocalRunner:
     """The session's GPU, or the CPU, which is timed only while no compiler runs."""
 
-    def __init__(self, session: Session, device: str) -> None:
+    def __init__(self, session: Session, device: str, capacity: int = 1) -> None:
         self.name, self.kind, self.needs_quiet = session.device_label(device), device, device == "cpu"
-        self._judge = Judge(session, device, self._set_quiet)
+        self.capacity = capacity
         self._session = session
-        self._gpu = session.gpu if device == "cuda" else None
-        self._workers: dict[int, tuple[Job, Worker]] = {}
-        self._frozen: list[Child] | None = None  # a list while a row is timed
+        gpu = self._gpu = session.gpu if device == "cuda" else None
+        self.footprints = Footprints(session, gpu.memory_bytes if gpu else machine_bytes())
+        self._lock = GpuLock(gpu.uuid).held if gpu else contextlib.nullcontext
+        self._judges = JudgePool(session, device)
+        self._device = SharedDevice(self._children)
+        self._workers: dict[int, tuple[Job, Worker]] = {}  # that were started ahead
+        self._waiting: dict[int, Job] = {}  # for room on the device
+        self._judged: dict[int, Job] = {}
+        self._fault: str | None = None
         self._is_closed = False
         self._forking = threading.Lock()
 
     def expect(self, job: Job, only_if_few: bool = False) -> None:
         """Has the job's worker and its problem's judge make their CUDA contexts ahead of its turn."""
-        with self._forking:
-            if self._is_closed or (only_if_few and len(self._workers) >= AHEAD):
+        with self._device.unless_quiet() as is_allowed, self._forking:
+            if self._is_closed or not is_allowed or (only_if_few and len(self._workers) >= AHEAD):
                 return
-            is_new = id(job) not in self._workers and job.cases and not job.abandoned
-            if self._gpu and is_new and job.purpose != "audit" and self._frozen is None:
+            is_new = id(job) not in self._workers and id(job) not in self._judged
+            if self._gpu and is_new and job.cases and not job.abandoned and job.purpose != "audit":
                 assign_kernel_folder(job, self._session)
                 self._workers[id(job)] = job, Worker(self._session, job, "cuda")
                 if not job.candidate.problem.is_script:
-                    self._judge.pool.expect(job.candidate.problem)
+                    self._judges.expect(job.candidate.problem)
 
     def release(self, job: Job) -> None:
         if worker := self._take_worker(job):
             worker.close()
 
     def judge(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Outcome]:
-        with self._gpu.lock() if self._gpu else contextlib.nullcontext():
-            for each in (job, *upcoming):
-                self.expect(each)
-            with self._forking:
-                coming = [job, *(each for each, _ in self._workers.values())]
-                self._judge.pool.keep_only(each.candidate.problem for each in coming)
-            with contextlib.closing(self._judge.judge(job, self._take_worker(job))) as rows:
+        with self._lock(), self._admitted(job, upcoming) as share:
+            judge = Judge(self._session, self.kind, self._judges, share)
+            with (
+                contextlib.closing(judge),
+                contextlib.closing(judge.judge(job, self._take_worker(job))) as rows,
+            ):
                 for case, fields in rows:
                     if job.abandoned:  # the row says only that its worker was killed
                         return
                     if self._gpu and not Status(fields["status"]).may_be_timed:
-                        self._check_health()
-                    yield _outcome(job, case, fields, self._session)
-            if not upcoming:
-                self._judge.pool.await_ending()
+                        self._check_health(judge)
+                    self._refuse_if_lost()
+                    outcome = _outcome(job, case, fields, self._session)
+                    with share.waiting():
+                        yield outcome
+            if not upcoming and len(self._judged) == 1:
+                self._judges.await_ending()
 
     def close(self) -> None:
         with self._forking:
@@ -73,32 +90,50 @@ class LocalRunner:
             expected, self._workers = self._workers, {}
         for _, worker in expected.values():
             worker.close()
-        self._judge.pool.close()
+        self._judges.close()
 
-    def _set_quiet(self, wanted: bool) -> None:
-        """A process that loads a kernel takes turns on the GPU, which makes a timed call up to 16% longer.
+    @contextlib.contextmanager
+    def _admitted(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Share]:
+        self._waiting[id(job)] = job
+        try:
+            self.expect(job, only_if_few=True)
+            with self._device.share(partial(self.footprints.part_for, job)) as share:
+                self._refuse_if_lost()
+                with self._forking:
+                    self._judged[id(job)] = self._waiting.pop(id(job))
+                coming = [*self._waiting.copy().values(), *upcoming]
+                for each in coming:
+                    self.expect(each, only_if_few=True)
+                with self._forking:
+                    coming = [*self._judged.values(), *(each for each, _ in self._workers.values())]
+                    self._judges.keep_only(each.candidate.problem for each in coming)
+                yield share
+        finally:
+            with self._forking:
+                self._waiting.pop(id(job), None)
+                self._judged.pop(id(job), None)
 
-        Only this run's waiting judges and workers are stopped, and not those of another run.
-        """
+    def _children(self) -> list[Child]:
+        """Only this run's, so the processes with which another run waits for the GPU go on."""
         with self._forking:
-            for child in self._frozen or ():
-                child.thaw()
-            self._frozen = None
-            if wanted:
-                self._frozen = [worker.child for _, worker in self._workers.values()]
-                self._frozen += self._judge.pool.waiting()
-                for child in self._frozen:
-                    child.freeze()
+            workers = [child for job in self._judged.values() for child in job.workers.copy()]
+            workers += [worker.child for _, worker in self._workers.values()]
+        return [*workers, *self._judges.children()]
 
     def _take_worker(self, job: Job) -> Worker | None:
         with self._forking:
             return self._workers.pop(id(job), (None, None))[1]
 
-    def _check_health(self) -> None:
+    def _check_health(self, judge: Judge) -> None:
         """A dying GPU looks like a candidate's fault, so no failure counts until the GPU has answered."""
-        if fault := self._judge.pool.gpu_fault():
+        if fault := judge.gpu_fault():
+            self._fault = f"it failed its health check: {fault}"
             self.close()
-            raise RunnerLost(f"it failed its health check: {fault}")
+            raise RunnerLost(self._fault)
+
+    def _refuse_if_lost(self) -> None:
+        if self._fault:
+            raise RunnerAbsent(self._fault)
 
 
 class LocalExecutor:
@@ -111,7 +146,7 @@ class LocalExecutor:
 
     def start(self, add: Callable[[DeviceRunner], None]) -> None:
         _ = self._session.builder  # made once, before the threads need it
-        self._runners = [LocalRunner(view, "cuda") for view in self._session.each_gpu()]
+        self._runners = [LocalRunner(view, "cuda", _gpu_jobs(view)) for view in self._session.each_gpu()]
         self._runners.append(LocalRunner(self._session, "cpu"))
         for runner in self._runners:
             add(runner)
@@ -123,7 +158,10 @@ class LocalExecutor:
         built = build(job, self._session)
         if built != "cuda":
             first.release(job)
-        elif len(self._session.gpus) == 1:  # it may be next there, and the runner has not been told of it
+            return built
+        if first.capacity > 1 and not alone:
+            first.footprints.part_for(job)  # now, while it holds nobody up
+        if len(self._session.gpus) == 1:  # it may be next there, and the runner has not been told of it
             first.expect(job, only_if_few=True)
         return built
 
@@ -151,7 +189,15 @@ def build(job: Job, session: Session) -> str | list[Outcome]:
     prepare(job, session)
     if job.needs_judge:
         return job.device
-    return [_outcome(job, *row, session) for row in Judge(session, job.device).judge(job, None)]
+    return [_outcome(job, case, settled_fields(job, case), session) for case in job.cases]
+
+
+def _gpu_jobs(session: Session) -> int:
+    """Versions of one file come one at a time, and share a kernel cache."""
+    if session.interactive:
+        return 1
+    room = min(len(os.sched_getaffinity(0)) // 2, machine_bytes() // _HOST_BYTES_A_JOB) // len(session.gpus)
+    return session.settings.gpu_jobs or max(1, min(room, _MOST_GPU_JOBS))
 
 
 def _outcome(job: Job, case: Case, fields: dict[str, Any], session: Session) -> Outcome:

@@ -118,7 +118,7 @@ class Scheduler:
             self._closed = True
         with self._lock:
             for slot in (slot for pool in self._pools.values() for slot in pool.slots.values()):
-                slot.inbox.put(None)
+                slot.dismiss()
             for _ in self._builders:
                 self._to_build.put(None)
         self.executor.close()
@@ -137,13 +137,15 @@ class Scheduler:
 
     def _add(self, runner: DeviceRunner) -> None:
         slot = RunnerSlot(runner)
-        thread = threading.Thread(target=self._serve, args=(slot,), name=runner.name, daemon=True)
         with self._lock:
             if not self._closed:
                 self._pools[runner.kind].add(slot)
-                self._threads.append(thread)
                 self.retired.pop(runner.name, None)
-                thread.start()
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                for _ in range(runner.capacity):
+                    thread = threading.Thread(target=self._serve, args=(slot,), name=runner.name, daemon=True)
+                    self._threads.append(thread)
+                    thread.start()
                 self._dispatch()
 
     def _dispatch(self) -> None:
@@ -203,12 +205,10 @@ class Scheduler:
 
     def _serve(self, slot: RunnerSlot) -> None:
         while handed := slot.inbox.get():
-            if not self._judge(slot, *handed):
-                return
+            self._judge(slot, *handed)
             del handed  # or an idle runner would keep its last job
 
-    def _judge(self, slot: RunnerSlot, submission: Submission, upcoming: list[Job]) -> bool:
-        """False if that was the end of the runner."""
+    def _judge(self, slot: RunnerSlot, submission: Submission, upcoming: list[Job]) -> None:
         failure, goes_back = None, False
         try:
             submission.on_event(Activity(submission.job.candidate, "judging"))
@@ -216,8 +216,7 @@ class Scheduler:
                 self._keep_all(submission, slot.runner.judge(submission.job, upcoming))
         except RunnerLost as loss:
             submission.losses += not isinstance(loss, RunnerAbsent)
-            self._retire(slot, submission, str(loss))
-            return False
+            return self._retire(slot, submission, str(loss))
         except BuildAgain:
             goes_back = True
         except BaseException as error:
@@ -229,7 +228,6 @@ class Scheduler:
             self._dispatch()
         if not goes_back:
             self._finish(submission, failure)
-        return True
 
     def _keep_all(self, submission: Submission, outcomes: Iterable[Outcome]) -> None:
         """A case leaves the job once it is stored, so that a retry neither loses nor doubles a row."""
@@ -258,11 +256,11 @@ class Scheduler:
         name, kind = slot.runner.name, slot.runner.kind
         retried = submission.job.cases and submission.losses < _MOST_LOSSES
         with self._lock:
-            self.retired[name] = why
-            self._threads.remove(threading.current_thread())
             if retried:
                 self._pools[kind].waiting.add(submission)
-            self._pools[kind].retire(slot)
+            if self._pools[kind].slots.get(name) is slot:  # or another of its jobs has found out
+                self.retired[name] = why
+                self._pools[kind].retire(slot)
             self._watch_for_desertion(kind)
             self._dispatch()
         if not retried:

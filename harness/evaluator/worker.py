@@ -45,7 +45,7 @@ class Worker:
         self._closed = False
         self._job.workers.append(self.child)
 
-    def await_ready(self) -> None:
+    def await_ready(self, may_loosen: bool = True) -> None:
         """May replace the process, and so `channel`, if confinement kept CUDA from starting."""
         ready = self._is_ready()
         if self._job.abandoned:
@@ -53,7 +53,7 @@ class Worker:
         if ready:
             self._reads.begin()
             return
-        if self._device == "cuda" and self._session.fit_confinement(self._wrapper):
+        if may_loosen and self._device == "cuda" and self._session.fit_confinement(self._wrapper):
             self._job.log += [f"note: {note}" for note in self._session.confiner.notes()]
             self._start()
             if self._is_ready():

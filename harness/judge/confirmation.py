@@ -57,7 +57,7 @@ def confirm(
         slack_us += _COLD_SHARE * claimed_us + COLD_US
     least_us, deadline = math.inf, time.monotonic() + _PATIENCE_S
     for calls in range(1, _MOST_CALLS + 1):
-        call_us = rounds.play_outside(exchange.clock, last.delay_us) - copy_us - awkward_us
+        call_us = rounds.play_outside(exchange.clock, last.delay_us, is_late) - copy_us - awkward_us
         least_us = min(least_us, call_us / growth)
         if least_us <= claimed_us + slack_us:
             return Confirmation()

@@ -28,7 +28,7 @@ class Contention:
         self.stayed_busy = self._stayed_slow = self._kept_spinning = False
 
     def await_calm(self) -> None:
-        self.stayed_busy = self.stayed_busy or not _await_idle()
+        self.stayed_busy = self.stayed_busy or not await_idle()
         self._stayed_slow = self._stayed_slow or self.stayed_busy or not _await_bandwidth()
 
     def await_own_threads(self) -> None:
@@ -48,7 +48,7 @@ def _other_threads_run() -> bool:
     return False
 
 
-def _await_idle() -> bool:
+def await_idle() -> bool:
     """Stopping a worker does not stop the kernels that it has queued."""
     deadline, quick = time.perf_counter() + _IDLE_PATIENCE_S, 0
     while quick < _QUICK_IN_A_ROW:

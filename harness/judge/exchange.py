@@ -12,7 +12,7 @@ from harness.judge.comparison import check_outputs, check_structure, check_value
 from harness.judge.outside_clock import OutsideClock
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import crowds_the_gpu, make_room, taken_by_strangers
-from harness.protocol.judge import Pause, Quiet
+from harness.protocol.judge import Pause
 from harness.protocol.link import WorkerLink
 from harness.protocol.worker import Call, Called, CallMode, Layout, R, Request, Slot
 from harness.runtime.arena import Arena
@@ -38,7 +38,7 @@ class Exchange:
         self,
         link: WorkerLink,
         reference: Reference,
-        ask_supervisor: Callable[[Pause | Quiet], object],
+        ask_supervisor: Callable[[Pause], object],
         clock: OutsideClock | None = None,
     ) -> None:
         self.clock = clock
@@ -72,14 +72,6 @@ class Exchange:
             yield
         finally:
             self._ask_supervisor(Pause(False))
-
-    @contextlib.contextmanager
-    def device_quiet(self) -> Iterator[None]:
-        self._ask_supervisor(Quiet(True))
-        try:
-            yield
-        finally:
-            self._ask_supervisor(Quiet(False))
 
     @contextlib.contextmanager
     def layout_kept(self) -> Iterator[None]:

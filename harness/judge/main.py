@@ -23,8 +23,9 @@ from harness.judge.exchange import Exchange
 from harness.judge.health import gpu_fault
 from harness.judge.outside_clock import OutsideClock
 from harness.judge.own_check import require_soundness
+from harness.judge.quiet import Crowded, DeviceQuiet
 from harness.judge.reference import Reference
-from harness.judge.room import is_all_ours, taken_by_strangers
+from harness.judge.room import is_all_ours, may_be_crowded, taken_by_strangers
 from harness.judge.row import Row
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.trials import Trial
@@ -33,6 +34,7 @@ from harness.languages import ALWAYS_INSTALLED
 from harness.protocol.builds import BuildReply, BuildRequest
 from harness.protocol.channel import Channel
 from harness.protocol.judge import (
+    KEPT_SHARE_OF_MEMORY,
     Answer,
     AwaitExits,
     CheckHealth,
@@ -47,11 +49,11 @@ from harness.protocol.judge import (
 from harness.protocol.link import WorkerLink
 from harness.protocol.worker import CountedCall, NeedsBuild, R, Release, Request, SkipOwnKernels
 from harness.runtime import audit_events
+from harness.runtime.cuda_memory import failed_allocations
 from harness.runtime.libraries import warm_libraries_while_idle
 from harness.runtime.models import Setup
 from harness.system import gpu_state
 
-_KEPT_SHARE_OF_MEMORY = 0.1
 _MAX_REFERENCES = 32
 _RELEASE_S = 5
 
@@ -108,7 +110,7 @@ class _ReportingLink(WorkerLink):
 
 
 class _Judge:
-    def __init__(self, device: str, ask_supervisor: Callable[[Pause | Quiet], object]) -> None:
+    def __init__(self, device: str, ask_supervisor: Callable[[Pause], object]) -> None:
         self._ask_supervisor = ask_supervisor
         self._clock, self._has_met = OutsideClock(), False
         self._references: dict[str, Reference] = {}
@@ -120,7 +122,7 @@ class _Judge:
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._card_bytes = memory if device == "cuda" and is_all_ours() else None
         self._case_bytes: int | None = None  # not known until the reference has run
-        self._budget_bytes = int(_KEPT_SHARE_OF_MEMORY * memory)
+        self._budget_bytes = int(KEPT_SHARE_OF_MEMORY * memory)
 
     def answer(self, request: JudgeCase, link: WorkerLink | None) -> Verdict:
         """With no worker, the audit of the case."""
@@ -131,6 +133,8 @@ class _Judge:
         except Finding as finding:
             crowded = taken_by_strangers() if finding.reason == "out_of_memory" else None
             return Verdict((crowded or finding).to_fields())
+        except Crowded:
+            return Verdict({}, was_crowded=True)
         except TryNext as wanted:
             return Verdict({}, try_next=wanted.attempt)
         except JudgeSpoilt as spoilt:
@@ -245,7 +249,11 @@ def serve(fd: int) -> None:
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
                 link = _ReportingLink(worker, supervisor, request.settings.build_timeout)
+                link.quiet, failed = DeviceQuiet(ask, device == "cuda").held, failed_allocations()
                 verdict = judge.answer(request, link)
+            if device == "cuda":
+                status = Status(verdict.fields["status"]) if verdict.fields else None
+                verdict.was_crowded |= link.ran_short or may_be_crowded(status, failed)
             steps = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in link.seconds.items())
             verdict.log += f"Seconds in the worker: {steps}"
         else:

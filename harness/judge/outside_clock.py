@@ -46,7 +46,9 @@ class OutsideClock:
         if self._signals is None or link.ask("import", ShareSignals(), [self._signals.fd]).refusal:
             return False
         self._switch_us = math.inf
-        self.calibrate(link, flush_l2)
+        flush_l2()  # makes its buffer, for which nobody has to stand still
+        with link.quiet():
+            self.calibrate(link, flush_l2)
         return True
 
     def calibrate(self, link: WorkerLink, flush: Callable[[], None]) -> None:

@@ -7,11 +7,12 @@ import torch
 
 from harness.core.result import Finding, Status
 from harness.judge.reference import Reference
-from harness.runtime.cuda_memory import reserved_bytes
-from harness.system.gpu_state import foreign_bytes
+from harness.runtime.cuda_memory import failed_allocations, reserved_bytes
+from harness.system.gpu_state import busy_percent, foreign_bytes, used_share
 
 _SLACK = 1.25
 _OURS_SHARE = 0.85
+_FULL_SHARE = 0.8
 
 
 def make_room(size: int) -> None:
@@ -55,6 +56,13 @@ def crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:
     held, total = reserved_bytes() + arena_bytes, _total_bytes()
     wanted = re.search(r"Tried to allocate (\d+\.?\d*) GiB", complaint)
     return held > total // 4 and not (wanted and float(wanted[1]) * 2**30 > total - arena_bytes)
+
+
+def may_be_crowded(status: Status | None, failed_before: int) -> bool:
+    """Whether a lack of memory, or of the GPU's time, may have had a part in a row with that status."""
+    if failed_allocations() > failed_before or (status is Status.TIMEOUT and busy_percent() == 100):
+        return True
+    return status is not None and status is not Status.PASS and (used_share() or 0) > _FULL_SHARE
 
 
 def _total_bytes() -> int:

@@ -14,7 +14,7 @@ from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
 from harness.judge.tolerance import sample
 from harness.judge.trials import Trial
-from harness.protocol.worker import Called, Prepare, Rest, Sample, Signalled
+from harness.protocol.worker import Prepare, Rest, Sample, Sampled, Signalled
 from harness.runtime.cuda_memory import reset_persisting_l2
 from harness.runtime.storages import arrangement
 from harness.runtime.timed_inputs import TimedInputs
@@ -124,29 +124,33 @@ class Rounds:
         self.check.compare(reply.outputs, sets)
         return Round(ours, theirs, delay_us)
 
-    def play_outside(self, clock: OutsideClock, delay_us: float) -> float:
+    def play_outside(self, clock: OutsideClock, delay_us: float, rehearses: bool) -> float:
         """One call and its copying out, on the judge's clock. Infinite if the outputs came after that."""
         exchange = self._exchange
-        sets, _ = self._begin(1, delay_us)
+        sets, _ = self._begin(min(1 + rehearses, exchange.blocks), delay_us)
         paths = self.check.choose_outputs()
 
         def write() -> None:
             write_inputs()
             self.timer.flush()
 
-        def call() -> tuple[dict[str, torch.Tensor], Called]:
+        def call() -> tuple[dict[str, torch.Tensor], Sampled]:
             return self.check.glimpse(paths), exchange.link.ask("timing", Signalled())
 
         with exchange.worker_paused():
             self._await_calm()
-            write_inputs = exchange.writer(sets[0])
+            write_inputs = exchange.writer(sets[-1])
             usual_us = duration_us(write)
-            exchange.wipe(1)
+            exchange.wipe(len(sets))
+            if len(sets) > 1:
+                exchange.write_locked(sets[:-1])
             self.check.glimpse(paths)  # its kernels must be loaded before the stream waits
             torch.cuda.synchronize()
             reset_persisting_l2()
         time_us, (at_the_stop, reply) = clock.time(max(delay_us, FIRST_DELAY_US), write, usual_us, call)
-        self.check.compare([reply.outputs or {}], sets)
+        if len(reply.outputs) != len(sets):
+            raise exchange.link.nonsense("another number of outputs than of calls")
+        self.check.compare(reply.outputs, sets)
         return time_us if self.check.were_final(at_the_stop) else math.inf
 
     def _begin(self, count: int, delay_us: float) -> tuple[list[list[Any]], Side]:

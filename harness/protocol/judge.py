@@ -8,6 +8,8 @@ from harness.core.settings import Settings
 from harness.protocol.message import Message
 from harness.protocol.worker import CaseSetup, Load, NeedsBuild, Profiled
 
+KEPT_SHARE_OF_MEMORY = 0.1  # in which a judge keeps trials for the next candidates
+
 _KNOWN_TO_SUPERVISOR = (
     *("problem", "solution", "case", "backend", "role", "protocol", "file", "source_hash", "problem_hash"),
     *("device", "device_name", "versions", "method", "build_s", "build_path", "log"),
@@ -77,7 +79,7 @@ class Pause(Message):
 
 
 class Quiet(Message):
-    """While times are taken, no other judge or worker may start, load a kernel or exit."""
+    """While times are taken, all other judges and workers stand still. `yes` if they have jobs."""
 
     wanted: bool
 
@@ -112,6 +114,7 @@ class Verdict(Message):
     leave_out: str | None = None
     try_next: Attempt | None = None
     may_be_decoy: bool = False  # it is to be judged `without_own` kernels too
+    was_crowded: bool = False  # if other jobs were on the GPU, they may have caused this verdict
     log: str = ""
 
 

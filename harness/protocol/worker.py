@@ -94,6 +94,14 @@ class StillRunning(Message):
     is_compiling: bool = False
 
 
+class NeedsQuiet(Message):
+    """The candidate is about to time its kernels. It has the GPU alone until it compiles or its call ends."""
+
+
+class RanShort(Message):
+    """An allocation has failed, after which a library may have taken a slower way."""
+
+
 class Failure(Message):
     """The other statuses are the judge's to give. `may_differ`: a real GPU could have changed the outcome."""
 
@@ -120,6 +128,11 @@ class DryCalled(Message):
     finished: bool
     kernels: Count
     languages: list[str]
+
+
+class Weighed(Message):
+    peak_bytes: Count
+    finished: bool
 
 
 class KernelList(Message):
@@ -226,6 +239,11 @@ class Load(Request[Loaded]):
 
 class DryCall(Request[DryCalled]):
     setup: CaseSetup
+
+
+class WeighCall(Request[Weighed]):
+    setup: CaseSetup
+    capability: tuple[int, int]
 
 
 class ListKernels(Request[KernelList]):
@@ -362,8 +380,8 @@ class ShareSignals(Request[Attached]):
     """Comes with the descriptor of the flags in runtime/signals.py."""
 
 
-class Signalled(Request[Called]):
-    """Makes the one prepared call between the judge's signals. Its inputs are not inverted."""
+class Signalled(Request[Sampled]):
+    """Makes the prepared calls, the last between the judge's signals. Its inputs are not inverted."""
 
 
 class SignalledNothing(Request[Done]):
@@ -377,6 +395,7 @@ class Wall(Request[WallTime]):
 AnyRequest = (
     Load
     | DryCall
+    | WeighCall
     | ListKernels
     | RunScript
     | Construct

@@ -51,6 +51,11 @@ def reserved_bytes() -> int:
     return int(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes"]["all"]["current"])
 
 
+def failed_allocations() -> int:
+    """Of torch's in this process, whether or not the error was caught."""
+    return int(torch.cuda.memory_stats_as_nested_dict().get("num_ooms", 0))
+
+
 def copy_on_stream(place: int, source: int, size: int, stream: int) -> None:
     """As `copy_` of contiguous tensors, in a fraction of the host's time."""
     call_driver("cuMemcpyDtoDAsync_v2", c_uint64(place), c_uint64(source), c_size_t(size), c_void_p(stream))

@@ -20,6 +20,7 @@ class Signal(IntEnum):
     READY = 0  # the worker begins to queue a call
     START = 256  # its inputs are valid
     STOP = 512  # its outputs are in the arena
+    UNREAD = 768  # stands in for STOP in a rehearsal
 
 
 class Signals:

@@ -185,18 +185,29 @@ class Timer:
             return times
 
     def sample_signalled(self, calls: Calls, signals: Signals) -> None:
-        """One call, for which the judge writes the inputs, flushes L2 and holds the clock."""
+        """For the last call, the judge writes the inputs, flushes L2 and holds the clock.
+
+        Any before it rehearse the host's part, which takes several times as long when it is cold.
+        """
         with _uncollected():
-            stream = _current_stream()
-            self._restore_shapes()
-            inputs = calls.load(0, self.inputs)
-            signals.queue_wait(handle := stream.cuda_stream, Signal.START)
-            signals.set(Signal.READY, 1)
-            output = self._model(*inputs)
-            calls.keep(0, output, stream)
-            signals.queue_set(handle, Signal.STOP)
-            _set_stream(stream)
-            calls.note(output)
+            handle = (stream := _current_stream()).cuda_stream
+            for call in range(calls.count):
+                self._restore_shapes()
+                inputs = calls.load(call, self.inputs)
+                if call < calls.count - 1:
+                    calls.unlock()
+                    end = Signal.UNREAD
+                else:
+                    _synchronize()
+                    signals.queue_wait(handle, Signal.START)
+                    signals.set(Signal.READY, 1)
+                    end = Signal.STOP
+                output = self._model(*inputs)
+                calls.keep(call, output, stream)
+                signals.queue_set(handle, end)
+                _set_stream(stream)
+                calls.note(output)
+                del output
             calls.end()
 
     def flush(self) -> None:

@@ -38,6 +38,12 @@ def busy_percent() -> int | None:
     return None if rates is None else int(rates.gpu)
 
 
+def used_share() -> float | None:
+    """Of the memory, by all processes."""
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo)
+    return None if memory is None else float(memory.used / memory.total)
+
+
 @functools.cache
 def peak_gbps() -> float | None:
     """The memory's bandwidth on paper, which no kernel reaches."""

@@ -1,16 +1,11 @@
 """The GPUs of this machine, numbered as torch numbers them. CUDA is never initialised in this process."""
 
-import contextlib
-import fcntl
 import os
 import re
-import stat
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -37,33 +32,6 @@ class Gpu:
     driver: str
     pids: tuple[int, ...] = ()  # the processes that were on it when it was found
     clock_mhz: int = 0  # the highest that its cores reach, or 0 if NVML does not say
-
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Held while a candidate is judged, so that two runs never time on one GPU at once.
-
-        A waiter sleeps in the kernel and is woken on release. One that polled would starve.
-        """
-        fd = _open_lock(Path(tempfile.gettempdir()) / f"kernelgauge-{self.uuid}.lock")
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(fd)
-
-
-def _open_lock(path: Path) -> int:
-    """Anyone may have put a link, a pipe or an unreadable file there. Runs then take turns by the folder."""
-    with contextlib.suppress(OSError):
-        fd = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o644)
-        os.fchmod(fd, 0o644)  # whatever the umask, other users lock it through a read-only descriptor
-        return fd
-    with contextlib.suppress(OSError):
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        if stat.S_ISREG(os.fstat(fd).st_mode):
-            return fd
-        os.close(fd)
-    return os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
 
 
 def visible_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:

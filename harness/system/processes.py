@@ -108,20 +108,15 @@ class Child:
             return True
         return False
 
-    def freeze(self) -> None:
-        """Returns once it has stopped, which it does only between two calls into a driver."""
-        self._await_fork(_START_TIMEOUT_S)
-        if self.is_running():
-            deadline = time.monotonic() + _FREEZE_TIMEOUT_S
-            with contextlib.suppress(OSError):  # it has ended
-                os.kill(self._pid, signal.SIGSTOP)
-                while state_of(self._pid) not in b"TtZX" and time.monotonic() < deadline:
-                    time.sleep(0.001)
-
     def thaw(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        """Also to all that it has started. Just after its fork it has no group yet."""
         if self._pid and not self._has_ended.is_set():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGCONT)
+            for send in (os.kill, os.killpg):
+                with contextlib.suppress(ProcessLookupError):
+                    send(self._pid, number)
 
     def kill(self) -> None:
         """Asks for the child's death without waiting for it. Safe from any thread."""
@@ -188,6 +183,20 @@ class Child:
     def output(self) -> str:
         """What the child printed: its start and its end, if it was too long."""
         return self._log.text()
+
+
+def freeze(children: Sequence[Child]) -> None:
+    """Returns once they have stopped, which each does only between two calls into a driver."""
+    for child in children:
+        with contextlib.suppress(OSError, ValueError):  # another thread has ended it
+            child._await_fork(_START_TIMEOUT_S)
+            if child.is_running():
+                child._signal(signal.SIGSTOP)
+    deadline = time.monotonic() + _FREEZE_TIMEOUT_S
+    for child in children:
+        with contextlib.suppress(OSError):  # it has ended
+            while state_of(child._pid) not in b"TtZX" and time.monotonic() < deadline:
+                time.sleep(0.001)
 
 
 class ForkServer:

@@ -26,7 +26,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     **{"shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195), "mq_open": (240, 180)},
     **{"semget": (64, 190), "semop": (65, 193), "semctl": (66, 191), "semtimedop": (220, 192)},
     **{"msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187)},
-    **{"setsid": (112, 157), "setpgid": (109, 154)},
+    **{"setsid": (112, 157), "setpgid": (109, 154), "timer_create": (222, 107)},
     **{"mq_unlink": (241, 181), "chroot": (161, 51), "pivot_root": (155, 41), "unshare": (272, 97)},
 }
 _NEWEST_KNOWN = 469
@@ -48,8 +48,9 @@ _REFUSED = {
     ),
     # fallocate would fill a disk between two looks at it. Its callers fall back on writing.
     errno.EOPNOTSUPP: (*(name for name in _NUMBERS if "xattr" in name), "file_setattr", "fallocate"),
-    # A filter cannot see the arguments of these. The C library falls back on clone.
-    errno.ENOSYS: ("clone3", "io_uring_setup"),
+    # A filter cannot see the arguments of these. The C library falls back on clone. A timer could send
+    # SIGCONT, and so wake a worker that is stopped while something else is timed.
+    errno.ENOSYS: ("clone3", "io_uring_setup", "timer_create"),
 }
 _SYSTEM_V = tuple(name for name in _NUMBERS if name.startswith(("shm", "sem", "msg", "mq_")))
 _FILE_SYSTEM_IOCTLS = (ord("f"), ord("X"), 0x94)  # chattr and its kin need no right to write

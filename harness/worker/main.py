@@ -6,6 +6,7 @@ import importlib
 import os
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,14 +20,16 @@ from harness.protocol.builds import BuildReply, BuildRequest
 from harness.protocol.channel import Channel, ChannelClosed
 from harness.protocol.message import Message
 from harness.runtime import audit_events, fake_gpu, torch_private
-from harness.runtime.cuda_memory import reserved_bytes
+from harness.runtime.cuda_memory import failed_allocations, reserved_bytes
 from harness.runtime.libraries import warm_libraries_while_idle
 from harness.worker.candidate import CandidateRunner
 from harness.worker.dry_run import DryRun
 from harness.worker.faults import as_failure, classify
 from harness.worker.heartbeat import heartbeat
 from harness.worker.resources import list_kernels
+from harness.worker.self_timing import before_timing
 from harness.worker.tampering import watch_own_code
+from harness.worker.weighing import weigh
 
 _HOARD_SHARE = 0.15  # of the GPU's memory
 _TAMPERED = "it replaced {}, which is part of the judge; leave kernelgauge as it is"
@@ -75,6 +78,8 @@ class _Worker:
         self._dry_run = DryRun(self._extensions)
         self._candidate = CandidateRunner(self._extensions, device)
         self._path = ""
+        self._has_quiet = False
+        self._failed_allocations = 0
 
     def serve(self) -> None:
         replaced, leave = watch_own_code(), os._exit
@@ -84,7 +89,7 @@ class _Worker:
         while True:
             request = self._channel.receive(messages.AnyRequest)
             try:
-                with heartbeat(self._beat) if isinstance(request, _MAY_COMPILE) else contextlib.nullcontext():
+                with self._watched() if isinstance(request, _MAY_COMPILE) else contextlib.nullcontext():
                     reply = self._answer(request)
             except ChannelClosed:
                 raise
@@ -114,6 +119,8 @@ class _Worker:
                 return (self._dry_run if self._device == "meta" else candidate).load(request)
             case messages.DryCall():
                 return self._dry_run.call(request)
+            case messages.WeighCall():
+                return weigh(request)
             case messages.ListKernels():
                 self._path = request.load.path
                 return list_kernels(request, self._dry_run)
@@ -160,6 +167,16 @@ class _Worker:
                 candidate.release()
         return messages.Done()
 
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        self._has_quiet = False
+        try:
+            with heartbeat(self._beat), before_timing(self._request_quiet):
+                yield
+        finally:
+            with self._sending:
+                self._has_quiet = True  # so that no thread of the candidate's asks between two requests
+
     def _depends_on_gpu(self) -> bool:
         """Whether a dry run has used a made-up figure, or had a way to see that there is no GPU."""
         return fake_gpu.has_guessed() or self._audit_log.left_python or self._dry_run.needs_real_gpu
@@ -168,16 +185,29 @@ class _Worker:
         """The judge needs the room for the next trial."""
         if self._device == "cuda":
             with contextlib.suppress(RuntimeError):
+                if (failed := failed_allocations()) > self._failed_allocations:
+                    self._failed_allocations = failed
+                    self._send(messages.RanShort())
                 if reserved_bytes() > _HOARD_SHARE * torch.cuda.get_device_properties(0).total_memory:
                     torch.cuda.empty_cache()
 
     def _request_build(self, request: BuildRequest) -> BuildReply:
         with self._sending:  # a beat that nobody reads would only fill the socket
+            self._has_quiet = False
             self._channel.send(messages.NeedsBuild(request))
             return self._channel.receive(BuildReply)
 
+    def _request_quiet(self) -> None:
+        with self._sending:
+            if not self._has_quiet:
+                self._channel.send(messages.NeedsQuiet())
+                self._channel.receive(messages.Done)
+                self._has_quiet = True
+
     def _beat(self, is_compiling: bool) -> None:
-        self._send(messages.StillRunning(is_compiling))
+        with self._sending:
+            self._has_quiet &= not is_compiling
+            self._channel.send(messages.StillRunning(is_compiling))
 
     def _send(self, message: Message) -> None:
         with self._sending:

@@ -73,11 +73,11 @@ class TimedCalls:
     def signal_nothing(self) -> None:
         signal_nothing(self._signals[-1])
 
-    def call_signalled(self) -> messages.Called:
+    def call_signalled(self) -> messages.Sampled:
         assert self._timer and self._inputs
         with launch_sites.not_watching():
             self._timer.sample_signalled(self._inputs, self._signals[-1])
-        return messages.Called(self._inputs.described[0], [])
+        return messages.Sampled([], [], self._inputs.described)
 
     def wall(self, request: messages.Wall) -> messages.WallTime:
         assert self._timer

@@ -27,6 +27,7 @@ pytestmark = [
 def jobs(tmp_path, monkeypatch):
     """Eight jobs of eight problems, whose builds end at once."""
     monkeypatch.setattr(local, "build", lambda job, session: "cuda")
+    monkeypatch.setattr(local.Footprints, "part_for", lambda self, job: 0.1)
     for number in range(8):
         write_problem(tmp_path, {"right": torch_candidate("x + 1")}, name=f"p{number}")
     return [read_job(candidate) for candidate in Workspace(tmp_path, {}, {}).select([])]
@@ -52,7 +53,7 @@ def test_builds_that_end_together_start_only_a_few_processes(start, jobs):
     executor, runner = start(1)
     with ThreadPoolExecutor(len(jobs)) as builders:
         list(builders.map(partial(executor.build, alone=False), jobs))
-    assert len(runner._workers) == len(runner._judge.pool.waiting()) == AHEAD
+    assert len(runner._workers) == len(runner._judges.children()) == AHEAD
 
 
 def test_a_gpu_collects_no_judges_for_jobs_that_another_takes(start, jobs):
@@ -60,12 +61,12 @@ def test_a_gpu_collects_no_judges_for_jobs_that_another_takes(start, jobs):
     for job in jobs:
         executor.build(job, alone=False)
         executor.release(job)
-    assert not runner._judge.pool.waiting()
+    assert not runner._judges.children()
 
 
 def test_nothing_is_started_on_a_retired_gpu(start, jobs):
     executor, runner = start(2)
     with pytest.raises(RunnerLost):
-        runner._check_health()
+        list(runner.judge(jobs[1], []))
     executor.build(jobs[0], alone=True)
-    assert not runner._workers and not runner._judge.pool.waiting()
+    assert not runner._workers and not runner._judges.children()

@@ -37,7 +37,8 @@ class Rows(list):
 
 
 class DeviceRunner:
-    def __init__(self, name, before_row=ignore, kind="cuda"):
+    def __init__(self, name, before_row=ignore, kind="cuda", capacity=1):
+        self.capacity = capacity
         self.name, self.kind, self.needs_quiet, self.before_row = name, kind, kind == "cpu", before_row
 
     def judge(self, job, upcoming):

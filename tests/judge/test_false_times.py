@@ -429,7 +429,7 @@ def test_the_judges_clock_cannot_be_stopped_early(gpu, name, launches):
 
 @pytest.mark.gpu
 def test_a_call_that_waits_for_the_gpu_is_timed(gpu):
-    assert 0.4 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
+    assert 0.6 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from harness.core.errors import MachineError
 from harness.evaluator.cluster.survey import survey_node
 from harness.runtime import timer
 from harness.system import gpu_state
+from harness.system.gpu_lock import GpuLock
 from harness.system.gpus import Gpu, choose_gpus, visible_gpus
 
 GIB = 2**30
@@ -238,7 +239,7 @@ def test_runs_take_turns_whatever_has_the_lock_files_name(tmp_path, monkeypatch,
         os.mkfifo(path)
     elif planted:
         path.symlink_to(mine if planted == "link" else tmp_path / "absent")
-    with Gpu(0, "A100", "GPU-1", (8, 0), GIB, "580").lock():
+    with GpuLock("GPU-1").held():
         assert is_locked(tmp_path if planted else path) and not is_locked(mine)
     assert not is_locked(tmp_path if planted else path) and not (tmp_path / "absent").exists()
 

@@ -22,7 +22,7 @@ class Device:
     """An executor and its one runner. `time_of(A, B, case, earlier measurements)` may give a status."""
 
     builders, patience_s = 1, 0.0
-    name, kind, needs_quiet = "cuda:0", "cuda", False
+    name, kind, capacity, needs_quiet = "cuda:0", "cuda", 1, False
     interrupt = release = close = staticmethod(lambda *_: None)
 
     def __init__(self):

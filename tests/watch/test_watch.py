@@ -20,6 +20,7 @@ from harness.cli import main
 from harness.core.result import Result, Status
 from harness.formats.helpers import read_solution
 from harness.system import daemon
+from harness.system.gpu_lock import GpuLock
 from harness.system.gpus import choose_gpu
 from harness.watch.history import History, Save
 
@@ -222,7 +223,7 @@ def test_on_a_gpu_a_real_change_is_called_and_the_lock_is_free_between_saves(tmp
         assert watch.verdict()[0]["status"] == "pass"
         gpu = choose_gpu("cuda")
         assert gpu
-        with gpu.lock():
+        with GpuLock(gpu.uuid).held():
             path.write_text(
                 fast.replace("return starter(x)", "return __import__('time').sleep(x[0, 0].item() + 99)")
             )

@@ -170,6 +170,7 @@ class RayExecutor:
 class RayRunner:
     """One call a job. It carries the bundles of the upcoming jobs, so the next call has little to bring."""
 
+    capacity = 1
     needs_quiet = False  # `Cores` sees to that, a node at a time
 
     def __init__(self, name: str, placement: Placement, executor: RayExecutor) -> None:

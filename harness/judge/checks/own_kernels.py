@@ -69,7 +69,7 @@ def _trace_until_as_quick(row: Row, origin: Origin, most_us: float) -> Origin:
     """A trace may have caught a model's first call, inputs that take long, or another process's turn."""
     for trial in islice(cycle(own_trials(row.settings)), _MORE_TRACES):
         if origin.busy_us > most_us:
-            with row.exchange.device_quiet():
+            with row.exchange.link.quiet():
                 origin = _trace_once(row, trial)
     return origin
 

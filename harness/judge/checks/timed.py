@@ -14,12 +14,12 @@ def is_right_when_timed(row: Row) -> Finding | None:
     elif row.settings.timing:
         row.exchange.link.allow(row.settings.timeout)
         twins = row.buffer_twins if row.settings.protocol == "strict" else {}
-        with row.exchange.device_quiet(), contextlib.ExitStack() as exits:
+        with row.exchange.link.quiet(), contextlib.ExitStack() as exits:
             if row.reference.setup.device == "cpu":
                 keep_freed_memory()
                 exits.callback(return_freed_memory)
             row.timing = time_both(row.exchange, row.last_trial, row.formulas, row.construct, twins)
     if row.wants_profile:
-        with row.exchange.device_quiet():
+        with row.exchange.link.quiet():
             row.record_profile()
     return None

@@ -1,0 +1,213 @@
+"""Several jobs on one device: who is admitted, who stands still, and who is judged again alone."""
+
+import contextlib
+import math
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from scenarios import torch_candidate, write_problem
+
+from harness.core.settings import Settings
+from harness.evaluator import sharing
+from harness.evaluator.building import prepare
+from harness.evaluator.footprints import Footprints
+from harness.evaluator.job import read_job
+from harness.evaluator.local import LocalRunner
+from harness.evaluator.session import Session
+from harness.evaluator.sharing import SharedDevice
+from harness.evaluator.worker import Worker
+from harness.formats.workspace import Workspace
+from harness.system import gpu_lock
+from harness.system.gpu_lock import GpuLock
+from harness.system.processes import state_of
+
+SOON_S, A_WHILE_S = 30, 0.3
+
+
+class Holder:
+    """A thread that stays inside a context until it is told to leave."""
+
+    def __init__(self, context):
+        self.is_in, self._leaves = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._stay, args=(context,), daemon=True)
+        self._thread.start()
+
+    def _stay(self, context):
+        with context as share, share.waiting() if share else contextlib.nullcontext():
+            self.is_in.set()
+            self._leaves.wait()
+
+    def leave(self):
+        self._leaves.set()
+        self._thread.join(SOON_S)
+
+
+def admitted(device, part):
+    holder = Holder(device.share(lambda: part))
+    assert holder.is_in.wait(SOON_S)
+    return holder
+
+
+def kept_out(device, part):
+    holder = Holder(device.share(lambda: part))
+    assert not holder.is_in.wait(A_WHILE_S)
+    return holder
+
+
+def test_a_lone_job_is_not_weighed():
+    with SharedDevice(list).share(lambda: 1 / 0) as share:
+        assert not share.had_company(0)
+
+
+def test_jobs_are_admitted_as_memory_allows():
+    device = SharedDevice(list)
+    first, _ = admitted(device, 0.4), admitted(device, 0.4)
+    third = kept_out(device, 0.4)
+    first.leave()
+    assert third.is_in.wait(SOON_S)
+
+
+def test_small_jobs_pass_a_large_one_only_while_it_has_to_wait_anyway():
+    device = SharedDevice(list)
+    slow = admitted(device, 0.1)
+    large = kept_out(device, math.inf)
+    passing = admitted(device, 0.1)
+    slow.leave()
+    late = kept_out(device, 0.1)
+    passing.leave()
+    assert large.is_in.wait(SOON_S) and not late.is_in.wait(A_WHILE_S)
+    large.leave()
+    assert late.is_in.wait(SOON_S)
+
+
+def test_a_run_adds_no_jobs_while_another_run_waits_for_the_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(gpu_lock, "_TURN_S", 0)
+    ours = GpuLock("GPU-1")
+    together = [Holder(ours.held()) for _ in range(2)]
+    assert all(each.is_in.wait(SOON_S) for each in together)
+    other = Holder(GpuLock("GPU-1").held())
+    assert not other.is_in.wait(A_WHILE_S)
+    late = Holder(ours.held())
+    assert not late.is_in.wait(A_WHILE_S)
+    for each in together:
+        each.leave()
+    assert other.is_in.wait(SOON_S) or late.is_in.is_set()
+    assert not (other.is_in.is_set() and late.is_in.is_set())
+
+
+@pytest.fixture(scope="module")
+def session():
+    with Session(Settings(device="cpu")) as session:
+        yield session
+
+
+def built(session, root, solutions, **settings):
+    write_problem(root, solutions)
+    jobs = [read_job(each) for each in Workspace(root, {}, {"device": "cpu", **settings}).select([])]
+    for job in jobs:
+        prepare(job, session)
+    return {job.candidate.name: job for job in jobs}
+
+
+def judged_together(session, jobs):
+    """Each job's first outcome, in the order in which they ended."""
+    outcomes = {}
+
+    def judge(name):
+        (outcomes[name],) = runner.judge(jobs[name], [])
+
+    with contextlib.closing(LocalRunner(session, "cpu", len(jobs))) as runner:
+        runner.footprints.part_for = lambda job: 0.1
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            list(threads.map(judge, jobs))
+    return outcomes
+
+
+@pytest.fixture
+def stopped(monkeypatch):
+    """The states of the processes that were stopped, for each time that a job had the device alone."""
+    seen, freeze = [], sharing.freeze
+
+    def watching(children):
+        freeze(children)
+        seen.append([state_of(child._pid) for child in children if child.is_running()])
+
+    monkeypatch.setattr(sharing, "freeze", watching)
+    return seen
+
+
+def test_a_hung_candidate_holds_up_no_other_and_stands_still_while_they_are_timed(session, tmp_path, stopped):
+    hung = torch_candidate("__import__('time').sleep(999)")
+    jobs = built(session, tmp_path, {"hung": hung, "right": torch_candidate("x + 1")}, timeout=10)
+    outcomes = judged_together(session, jobs)
+    assert list(outcomes) == ["right", "hung"]
+    assert outcomes["right"].result.time_us and outcomes["hung"].result.status == "timeout"
+    assert stopped == [[b"T", b"T"]] and "again alone" not in outcomes["hung"].log
+
+
+def test_a_process_that_waits_for_its_turn_stands_still_too(session, tmp_path, stopped):
+    now, later = built(session, tmp_path, dict.fromkeys(("a", "b"), torch_candidate("x + 1"))).values()
+    with contextlib.closing(LocalRunner(session, "cpu")) as runner:
+        runner._workers[id(later)] = later, (worker := Worker(session, later, "cpu"))  # as on a GPU
+        (first,) = runner.judge(now, [later])
+        assert first.result.time_us and stopped == [[b"T"]] and state_of(worker.child._pid) != b"T"
+        (second,) = runner.judge(later, [])
+        assert second.result.time_us
+
+
+def test_standing_still_does_not_count_against_the_timeout(session, tmp_path):
+    slow = torch_candidate("x + 1 + (__import__('time').sleep(0.1) or 0)")
+    (job,) = built(session, tmp_path, {"slow": slow}, timeout=4, timing=False).values()
+    with contextlib.closing(LocalRunner(session, "cpu", 2)) as runner, ThreadPoolExecutor(1) as thread:
+        runner.footprints.part_for = lambda job: 0.1
+        outcomes = thread.submit(lambda: list(runner.judge(job, [])))
+        with runner._device.share(lambda: 0.1) as share:
+            for _ in range(3):
+                with share.waiting():
+                    time.sleep(0.4)
+                share.begin_quiet([])
+                time.sleep(4.5)
+                share.end_quiet()
+        assert outcomes.result()[0].result.status == "torch_only"
+
+
+def test_a_candidate_that_times_its_kernels_has_the_device_alone_for_that(session, tmp_path, stopped):
+    tunes = torch_candidate("x + len([torch.cuda.Event(enable_timing=True)])")
+    plain = torch_candidate("x + len([torch.cuda.Event()])")
+    jobs = built(session, tmp_path, {"plain": plain, "tunes": tunes}, timing=False)
+    assert judged_together(session, {"plain": jobs["plain"]})["plain"].result.status == "torch_only"
+    assert not stopped
+    assert judged_together(session, {"tunes": jobs["tunes"]})["tunes"].result.status == "torch_only"
+    assert stopped
+
+
+def test_a_lack_of_memory_counts_only_once_the_job_is_alone(session, tmp_path):
+    short = torch_candidate("(_ for _ in ()).throw(torch.OutOfMemoryError('no room'))")
+    slow = torch_candidate("x + 1 + (__import__('time').sleep(0.1) or 0)")
+    outcomes = judged_together(
+        session, built(session, tmp_path, {"short": short, "slow": slow}, timing=False)
+    )
+    assert list(outcomes) == ["slow", "short"]
+    assert outcomes["short"].result.reason == "out_of_memory" and "again alone" in outcomes["short"].log
+
+
+def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_path):
+    def part(name, forward):
+        write_problem(tmp_path / name, {"right": torch_candidate("x")})
+        reference = next((tmp_path / name).glob("problems/*/reference.py"))
+        reference.write_text(
+            f"import torch\nclass Model(torch.nn.Module):\n    def forward(self, x):\n        {forward}\n"
+            "def get_inputs():\n    return [torch.randn(2**28)]\n"
+        )
+        (candidate,) = Workspace(tmp_path / name, {}, {}).select([])
+        return Footprints(session, 80 * 2**30).part_for(read_job(candidate))
+
+    small = part("small", "return x + 1")
+    assert 0.2 < small < 0.4
+    assert part("chain", "return x.sin().cos().sin().cos()") < 1.5 * small
+    assert part("wide", "return (x[:, None] * x[:16]).sum(1)") > 1
+    assert part("tuned", "torch.backends.cudnn.benchmark = True") == math.inf
