@@ -22,6 +22,7 @@ _WEIGHING_S = 10
 _REMEMBERED = 4096
 # Such code may choose its kernels by timing them where a worker cannot notice, so nothing may run beside it.
 _TIMES_ITSELF = re.compile(r"cudnn\.benchmark\s*=\s*[^F\s]|benchmark\s*=\s*True|EventElapsedTime|cudnnFind")
+_TUNES = re.compile(r"autotune|torch\.compile")  # a worker notices these, but a judge does not
 
 
 class Footprints:
@@ -37,7 +38,8 @@ class Footprints:
         """Infinite for a job that needs the GPU alone."""
         problem = job.candidate.problem
         is_usual = job.purpose == "judge" and not (problem.is_script or problem.settings.sanitize)
-        if not is_usual or _TIMES_ITSELF.search(job.source + _text_of(problem)):
+        reference = _text_of(problem)
+        if not is_usual or _TIMES_ITSELF.search(job.source + reference) or _TUNES.search(reference):
             return math.inf
         key = digest(problem.content_hash, [asdict(job.setup(case, "meta")) for case in job.cases])
         with self._changing:

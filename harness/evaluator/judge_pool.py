@@ -72,6 +72,15 @@ class JudgePool:
         for process in ended:
             self.end(process)
 
+    def end_used(self) -> None:
+        """For a job that is alone, and is to find the memory as a lone job would."""
+        with self._changing:
+            ended, self._used = self._used, {}
+        for process in ended:
+            self.end(process)
+        if ended:
+            self.await_ending()
+
     def end(self, process: JudgeProcess | Worker) -> None:
         """Giving up a CUDA context takes 0.1 s. Only timing waits for that, or a row that needs the room."""
         process.kill()

@@ -1,19 +1,18 @@
-"""The judging stage: brings a judge and a worker together, and holds both to their deadlines."""
+"""The judging stage: brings a judge and a worker together for each case, again where that is needed."""
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable, Generator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from harness.core.reads import merge
-from harness.core.records import Case, Problem, digest
+from harness.core.records import Case, Problem
 from harness.core.result import Finding, Status
 from harness.core.settings import Settings
 from harness.evaluator import ncu
 from harness.evaluator.building import without_gpu
+from harness.evaluator.conversation import Conversation
 from harness.evaluator.job import Job
 from harness.evaluator.judge_pool import JudgePool
 from harness.evaluator.judge_process import JudgeProcess
@@ -25,32 +24,17 @@ from harness.evaluator.session import READY_TIMEOUT_S, Session
 from harness.evaluator.sharing import Share
 from harness.evaluator.worker import Worker
 from harness.languages import LANGUAGES
-from harness.protocol.builds import BuildReply
-from harness.protocol.channel import BadMessage, ChannelClosed
 from harness.protocol.judge import (
-    Answer,
     Attempt,
-    AwaitExits,
-    FromJudge,
-    IsStranger,
     JudgeCase,
-    Pause,
     Purpose,
-    Question,
-    Quiet,
-    Turn,
     Verdict,
 )
-from harness.protocol.worker import NeedsBuild
-from harness.system.gpu_state import is_stranger
-from harness.system.processes import describe_exit
 
-_GRACE_S = 30
 _TOOL_SLOWDOWN = 10
 _MAY_BE_DECOY = "may_be_decoy"
-_LONGER = "--timeout allows more"
-_MAY_COME_OF_COMPANY = ("out_of_memory", "too_large", "unknown_origin")
-_RECENT_SHARE = 0.2  # of the timeout: company that left before that did not cause one
+_LACKS_OF_MEMORY = ("out_of_memory", "too_large")
+_HARMLESS_SHARE = 0.25  # of a row's time: jobs that left sooner than that did not cause its timeout
 
 Fields = dict[str, Any]
 
@@ -74,6 +58,8 @@ class Judge:
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
+            if not self._share.had_company(time.monotonic()):
+                self._pool.end_used()
             self._pool.give_back(process)
 
     def gpu_fault(self) -> str | None:
@@ -137,7 +123,10 @@ class Judge:
             if exceeded := worker.check_limits():
                 raise exceeded
         except Finding as finding:
-            fields = self._failure(job, case, job.blame(worker.explain(finding))).to_fields()
+            explained = worker.explain(finding)
+            if worker.was_killed:
+                self._try_again_alone_after(self._began)
+            fields = self._failure(job, case, job.blame(explained)).to_fields()
         excuse = without_gpu(job, self._session, Status(fields["status"]), fields.get("message"))
         return excuse.to_fields() if excuse else fields
 
@@ -279,13 +268,7 @@ class Judge:
             left_out=self._pool.left_out.get((problem.content_hash, case.name), []),
             attempt=attempt,
         )
-        asked = time.monotonic()
-        verdict = self._converse(job, request, self._running(problem), worker)
-        if verdict.was_crowded or verdict.fields.get("reason") in _MAY_COME_OF_COMPANY:
-            is_late = verdict.fields.get("status") == Status.TIMEOUT
-            self._try_again_alone_after(
-                time.monotonic() - _RECENT_SHARE * settings.timeout if is_late else asked
-            )
+        verdict = self._converse(job, request, worker)
         if verdict.log and worker:
             job.log.append(f"[{case.name}] {verdict.log}")
         if verdict.leave_out:
@@ -304,73 +287,17 @@ class Judge:
         extras = {"samples": verdict.samples, _MAY_BE_DECOY: verdict.may_be_decoy}
         return dict(verdict.fields) | {name: value for name, value in extras.items() if value}
 
-    def _converse(
-        self, job: Job, request: JudgeCase, process: JudgeProcess, worker: Worker | None
-    ) -> Verdict:
-        """Serves the judge until it has a verdict. Raises Finding if it dies or stalls."""
-        patience_s, turn = request.settings.timeout + _GRACE_S, "reference"
-        silent = f"gave no answer within {patience_s:g} s"
-        key = digest(job.candidate.problem.content_hash, asdict(request.setup), asdict(request.settings))
-        if self._pool.hangs.is_expected(key):
-            raise _blame_reference(job, f"{silent} for the candidates before; {_LONGER}")
-        try:
-            process.reads.begin()
-            process.channel.send(request, [worker.channel.fileno()] if worker else [], patience_s)
-            while not isinstance(message := self._receive(process, patience_s), Verdict):
-                if not isinstance(message, Turn):
-                    process.channel.send(self._serve(message, job, worker), timeout=patience_s)
-                elif (turn := message.whose) == "reference":
-                    process.reads.begin()
-                else:
-                    process.reads.pause()
-            if message.fields.get("status") == Status.PROBLEM_ERROR:
-                message.fields["message"] = process.reads.explain(message.fields["message"])
-            self._pool.hangs.forget(key)
-            return message
-        except TimeoutError:
-            what = f"{silent}; {_LONGER}"
-            if turn == "reference":
-                self._pool.hangs.record(key)
-        except ChannelClosed:
-            what = _how_it_ended(process)
-        except BadMessage as error:
-            what = f"sent {error}"
-        finally:
-            self._share.end_quiet()
-            job.problem_reads = merge(job.problem_reads, process.collect_reads())
-        job.log.append(process.child.output())
-        if not process.child.is_running():  # as when the machine's memory runs out
-            self._try_again_alone_after(self._began)
-        if turn == "reference":
-            raise _blame_reference(job, what)
-        raise Finding(Status.HARNESS_ERROR, "no_judge", f"the judge {what}")
-
-    def _receive(self, process: JudgeProcess, patience_s: float) -> FromJudge:
-        self._share.await_news(process.channel, patience_s)
-        return cast(FromJudge, process.channel.receive(FromJudge, patience_s))
-
-    def _serve(self, message: Question, job: Job, worker: Worker | None) -> Answer | BuildReply:
-        """Does for a judge what confinement keeps it from."""
-        match message:
-            case IsStranger():
-                return Answer(is_stranger(message.pid))
-            case AwaitExits():
-                self._pool.await_ending()
-            case Quiet(wanted=True):
-                assert self._process
-                self._share.begin_quiet([self._process.child, *job.workers])
-                self._pool.await_ending()
-                return Answer(self._share.had_company(time.monotonic()))
-            case Quiet():
-                self._share.end_quiet()
-            case Pause() if worker:
-                worker.pause(message.paused)
-            case NeedsBuild() if worker:
-                with self._share.waiting():
-                    return worker.build(message.request)
-            case _:
-                raise BadMessage("a request about a worker that it does not have")
-        return Answer(True)
+    def _converse(self, job: Job, request: JudgeCase, worker: Worker | None) -> Verdict:
+        """Raises _TryAgain where other jobs may have caused the outcome."""
+        judge, asked = self._running(job.candidate.problem), time.monotonic()
+        if not self._share.had_company(asked):
+            self._pool.end_used()
+        conversation = Conversation(job, judge, worker, self._pool, self._share)
+        verdict = conversation.hold(request, partial(self._try_again_alone_after, asked))
+        if verdict.was_crowded or verdict.fields.get("reason") in _LACKS_OF_MEMORY:
+            is_late = verdict.fields.get("status") == Status.TIMEOUT
+            self._try_again_alone_after(asked + is_late * _HARMLESS_SHARE * (time.monotonic() - asked))
+        return verdict
 
 
 def settled_fields(job: Job, case: Case) -> Fields:
@@ -383,20 +310,3 @@ def _leaves_worker_sound(fields: Fields) -> bool:
     """A decoy has been tried on inputs that it need not survive."""
     is_plain_torch = fields["status"] == Status.TORCH_ONLY and not fields.get("own_kernels")
     return fields["status"] == Status.PASS or is_plain_torch
-
-
-def _how_it_ended(process: JudgeProcess) -> str:
-    try:
-        code = process.child.wait(5)
-    except TimeoutError:
-        return "closed its connection"
-    if process.child.exceeded:
-        return f"passed a limit: {process.child.exceeded.message}"
-    if code == -signal.SIGKILL:
-        return f"{describe_exit(code)}; the machine's memory is probably too small"
-    return describe_exit(code)
-
-
-def _blame_reference(job: Job, what: str) -> Finding:
-    message = f"{job.candidate.problem.reference}: the process that runs it {what}"
-    return Finding(Status.PROBLEM_ERROR, "reference_failed", message, phase="reference")

@@ -18,7 +18,7 @@ from harness.evaluator.judge_pool import JudgePool
 from harness.evaluator.judging import Judge, settled_fields
 from harness.evaluator.runner_pool import AHEAD
 from harness.evaluator.session import Session
-from harness.evaluator.sharing import Share, SharedDevice
+from harness.evaluator.sharing import Share, SharedDevice, Withdrawn
 from harness.evaluator.worker import Worker
 from harness.system.gpu_lock import GpuLock
 from harness.system.limits import machine_bytes
@@ -66,7 +66,7 @@ class LocalRunner:
             worker.close()
 
     def judge(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Outcome]:
-        with self._lock(), self._admitted(job, upcoming) as share:
+        with contextlib.suppress(Withdrawn), self._lock(), self._admitted(job, upcoming) as share:
             judge = Judge(self._session, self.kind, self._judges, share)
             with (
                 contextlib.closing(judge),
@@ -97,7 +97,9 @@ class LocalRunner:
         self._waiting[id(job)] = job
         try:
             self.expect(job, only_if_few=True)
-            with self._device.share(partial(self.footprints.part_for, job)) as share:
+            with self._device.share(
+                partial(self.footprints.part_for, job), lambda: not job.abandoned
+            ) as share:
                 self._refuse_if_lost()
                 with self._forking:
                     self._judged[id(job)] = self._waiting.pop(id(job))

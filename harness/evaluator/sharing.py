@@ -10,12 +10,19 @@ from dataclasses import dataclass, field
 from harness.protocol.channel import Channel
 from harness.system.processes import Child, freeze
 
+_LOOK_S = 0.1
+
+
+class Withdrawn(Exception):
+    """The job was cancelled while it waited for room."""
+
 
 @dataclass(eq=False)
 class _Claim:
     """`part` of the memory is found only once there is someone to share with."""
 
     find_part: Callable[[], float]
+    is_wanted: Callable[[], bool]
     part: float | None = None
     found_there: set["_Claim"] = field(default_factory=set)
     last_company: float = -math.inf
@@ -35,9 +42,11 @@ class SharedDevice:
         self._frozen: list[Child] = []
 
     @contextlib.contextmanager
-    def share(self, find_part: Callable[[], float]) -> Iterator["Share"]:
+    def share(
+        self, find_part: Callable[[], float], is_wanted: Callable[[], bool] = lambda: True
+    ) -> Iterator["Share"]:
         """Waits until that part of the memory is free. A part of 1 or more means the device alone."""
-        claim = _Claim(find_part)
+        claim = _Claim(find_part, is_wanted)
         try:
             self._admit(claim)
             yield Share(self, claim)
@@ -67,7 +76,7 @@ class SharedDevice:
     def _await_room(self, claim: _Claim) -> _Claim | None:
         """Admits it, or gives a claim whose part has to be found first."""
         with self._changed:
-            while True:
+            while claim.is_wanted():
                 # Small jobs pass a large one only while it has to wait anyway.
                 earlier = self._queue[: self._queue.index(claim)]
                 if all(each.part and each.found_there & self._admitted for each in earlier):
@@ -80,7 +89,8 @@ class SharedDevice:
                         claim.found_there = set()
                         self._changed.notify_all()
                         return None
-                self._changed.wait()
+                self._changed.wait(_LOOK_S)
+        raise Withdrawn
 
     def _leave(self, claim: _Claim) -> None:
         self._end_quiet(claim)

@@ -32,6 +32,7 @@ class Worker:
         self._job = job
         self._device = device
         self._wrapper = wrapper
+        self.was_killed = False  # by someone else, as when the machine's memory runs out
         self.pid = 0  # known once it is ready
         self._start()
 
@@ -135,6 +136,7 @@ class Worker:
             except MachineError as error:
                 return Finding(Status.HARNESS_ERROR, "no_worker", error.message)
             else:
+                self.was_killed = code == -signal.SIGKILL and not self._job.abandoned
                 finding.reason = "signal" if code < 0 else "exit"
                 finding.message = f"the worker {describe_exit(code)}"
         return finding

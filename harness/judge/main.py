@@ -25,7 +25,7 @@ from harness.judge.outside_clock import OutsideClock
 from harness.judge.own_check import require_soundness
 from harness.judge.quiet import Crowded, DeviceQuiet
 from harness.judge.reference import Reference
-from harness.judge.room import is_all_ours, may_be_crowded, taken_by_strangers
+from harness.judge.room import is_all_ours, may_have_lacked_room, taken_by_strangers
 from harness.judge.row import Row
 from harness.judge.stress import JudgeSpoilt
 from harness.judge.trials import Trial
@@ -236,7 +236,7 @@ def serve(fd: int) -> None:
         torch.cuda.synchronize()  # makes the context while the problem before this one is judged
         warm_libraries_while_idle(supervisor, warm_up.steps())
     gc.freeze()  # which makes the collection after each row quick
-    judge = None
+    judge, quiet = None, DeviceQuiet(ask, device == "cuda")
     while True:
         request = supervisor.receive(JudgeCase | CheckHealth)
         if isinstance(request, CheckHealth):
@@ -249,11 +249,14 @@ def serve(fd: int) -> None:
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
                 link = _ReportingLink(worker, supervisor, request.settings.build_timeout)
-                link.quiet, failed = DeviceQuiet(ask, device == "cuda").held, failed_allocations()
+                link.quiet, failed = quiet.held, failed_allocations()
                 verdict = judge.answer(request, link)
+            verdict.was_crowded |= link.was_hindered
             if device == "cuda":
-                status = Status(verdict.fields["status"]) if verdict.fields else None
-                verdict.was_crowded |= link.ran_short or may_be_crowded(status, failed)
+                has_passed = verdict.fields.get("status", Status.PASS) == Status.PASS
+                verdict.was_crowded |= may_have_lacked_room(has_passed, failed)
+                # A worker that hangs on the host has not waited for another job's kernels.
+                verdict.was_crowded |= link.has_timed_out and quiet.is_gpu_busy()
             steps = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in link.seconds.items())
             verdict.log += f"Seconds in the worker: {steps}"
         else:

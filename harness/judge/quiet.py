@@ -19,6 +19,14 @@ class DeviceQuiet:
         self._on_gpu = on_gpu
         self._holders = 0
 
+    def is_gpu_busy(self) -> bool:
+        """Whether kernels go on running while all other jobs stand still."""
+        self._ask(Quiet(True))
+        try:
+            return not await_idle()
+        finally:
+            self._ask(Quiet(False))
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         self._holders += 1

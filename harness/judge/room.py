@@ -8,7 +8,7 @@ import torch
 from harness.core.result import Finding, Status
 from harness.judge.reference import Reference
 from harness.runtime.cuda_memory import failed_allocations, reserved_bytes
-from harness.system.gpu_state import busy_percent, foreign_bytes, used_share
+from harness.system.gpu_state import foreign_bytes, used_share
 
 _SLACK = 1.25
 _OURS_SHARE = 0.85
@@ -58,11 +58,9 @@ def crowds_the_gpu(arena_bytes: int, complaint: str) -> bool:
     return held > total // 4 and not (wanted and float(wanted[1]) * 2**30 > total - arena_bytes)
 
 
-def may_be_crowded(status: Status | None, failed_before: int) -> bool:
-    """Whether a lack of memory, or of the GPU's time, may have had a part in a row with that status."""
-    if failed_allocations() > failed_before or (status is Status.TIMEOUT and busy_percent() == 100):
-        return True
-    return status is not None and status is not Status.PASS and (used_share() or 0) > _FULL_SHARE
+def may_have_lacked_room(has_passed: bool, failed_before: int) -> bool:
+    """`failed_before` is the count of the judge's failed allocations when the row began."""
+    return failed_allocations() > failed_before or (not has_passed and (used_share() or 0) > _FULL_SHARE)
 
 
 def _total_bytes() -> int:

@@ -125,9 +125,12 @@ class Rounds:
         return Round(ours, theirs, delay_us)
 
     def play_outside(self, clock: OutsideClock, delay_us: float, rehearses: bool) -> float:
-        """One call and its copying out, on the judge's clock. Infinite if the outputs came after that."""
+        """One call and its copying out, on the judge's clock. Infinite if the outputs came after that.
+
+        A rehearsal's outputs are not checked, since right ones would halve the share of wrong values.
+        """
         exchange = self._exchange
-        sets, _ = self._begin(min(1 + rehearses, exchange.blocks), delay_us)
+        sets, _ = self._begin(min(1 + rehearses, exchange.blocks), delay_us, only_last=True)
         paths = self.check.choose_outputs()
 
         def write() -> None:
@@ -153,7 +156,7 @@ class Rounds:
         self.check.compare(reply.outputs, sets)
         return time_us if self.check.were_final(at_the_stop) else math.inf
 
-    def _begin(self, count: int, delay_us: float) -> tuple[list[list[Any]], Side]:
+    def _begin(self, count: int, delay_us: float, only_last: bool = False) -> tuple[list[list[Any]], Side]:
         """Times the reference on up to `count` new sets of inputs, and has the worker ready for them."""
         exchange = self._exchange
         if not self._roomy:
@@ -171,7 +174,7 @@ class Rounds:
                 started = time.perf_counter()
                 ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started))
             self._copies_us[hides_host].append(timed_inputs.copy_us)
-            self.check.remember(timed_inputs.described)
+            self.check.remember(timed_inputs.described, len(sets) - 1 if only_last else 0)
             exchange.wipe(len(sets))
         exchange.ask("timing", Prepare(exchange.layout, trees), keep_memory=self._roomy)
         return sets, ours

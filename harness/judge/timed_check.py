@@ -47,13 +47,14 @@ class TimedCheck:
         self._trial = Trial(trial.seed, "timed")
         self._layout = exchange.layout
         self._looks_left = _CLOSER_LOOKS
+        self._skipped = 0  # calls at the start of the arena that are not looked at
         self._described: list[dict[str, Description]] = []
         self._expected: dict[str, torch.Tensor] = {}
         self._places = {path: self._choose_places(slot) for path, slot in self._layout["outputs"].items()}
 
-    def remember(self, described: list[dict[str, Description]]) -> None:
-        """Takes the reference's outputs from the arena."""
-        self._described = described
+    def remember(self, described: list[dict[str, Description]], skipped: int) -> None:
+        """Takes the reference's outputs from the arena. The first `skipped` calls do not count."""
+        self._described, self._skipped = described[skipped:], skipped
         self._expected = {path: self._pick(path) for path in self._places if self._fits(path)}
 
     def glimpse(self, paths: list[str]) -> dict[str, torch.Tensor]:
@@ -83,6 +84,7 @@ class TimedCheck:
 
     def compare(self, described: list[dict[str, Description]], sets: list[list[Any]]) -> None:
         """The candidate's outputs now lie where the reference's did."""
+        described, sets = described[self._skipped :], sets[self._skipped :]
         doubts = [float(ours != theirs) for ours, theirs in zip(self._described, described, strict=True)]
         # Only a closer look can tell ties from faults, and a model that keeps state gets none.
         far_off, is_far_off = False, _is_beyond_ties if self._reference.stateful else _is_far_off
@@ -107,8 +109,7 @@ class TimedCheck:
         if not all(map(self._fits, self._places)) or not accepts_reference(expectation, self._reference):
             return
         outputs: dict[str, Any] = {path: each.get("value") for path, each in described.items()}
-        for path, slot in self._layout["outputs"].items():
-            outputs[path] = stacked(self._exchange.arena, self._layout, slot, call + 1)[call].clone()
+        outputs |= {path: self._outputs(path)[call].clone() for path in self._layout["outputs"]}
         try:
             check_structure(described, expectation)
             check_outputs(outputs, expectation, self._reference)
@@ -126,8 +127,7 @@ class TimedCheck:
                 path: each.get("value") for path, each in described.items() if each["kind"] != "tensor"
             }
             for path in self._expected.keys() & expectation.values.keys():
-                slot = self._layout["outputs"][path]
-                values[path] = stacked(self._exchange.arena, self._layout, slot, call + 1)[call]
+                values[path] = self._outputs(path)[call]
             for path, actual in values.items():
                 far_off = self._differs_widely(path, actual, expectation)
                 self._check_value(path, actual, expectation)
@@ -188,11 +188,16 @@ class TimedCheck:
             [edge, torch.randint(size, (_PLACES,), generator=generator, device=device), -1 - edge]
         )
 
+    def _outputs(self, path: str) -> torch.Tensor:
+        calls = self._skipped + len(self._described)
+        return stacked(self._exchange.arena, self._layout, self._layout["outputs"][path], calls)[
+            self._skipped :
+        ]
+
     def _pick(self, path: str) -> torch.Tensor:
         """A copy, with a row a call."""
-        calls = len(self._described)
-        values = stacked(self._exchange.arena, self._layout, self._layout["outputs"][path], calls)
-        values = values.reshape(calls, values[0].numel())
+        values = self._outputs(path)
+        values = values.reshape(len(values), values[0].numel())
         if (places := self._places[path]) is None:
             return as_real(values.clone())
         if values.is_complex():

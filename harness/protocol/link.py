@@ -14,6 +14,7 @@ from harness.protocol.worker import Done, Failure, NeedsBuild, NeedsQuiet, R, Ra
 
 MAX_BUILDS = 64
 _WATCH_EVERY_S = 0.25
+_QUIET_COSTS_S = 0.05  # of its time, so that a worker cannot ask without end
 _STEP_S, _OVERSLEPT_S = 0.02, 0.05
 
 
@@ -32,11 +33,12 @@ class WorkerLink:
         self.phase = "import"
         self.watchdog: Callable[[float], None] | None = None
         self.failure: Failure | None = None  # the last that the worker reported
-        self.ran_short = False
+        self.was_hindered = False  # by something that other jobs on the device may have caused
+        self.has_timed_out = False
         self.quiet: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._channel = channel
         self._self_timing = contextlib.ExitStack()
-        self._stopped_s = 0.0
+        self.stopped_s = 0.0
         self._build = build
         self._builds = 0
         self._most_compile_s, self._compiled_s = compile_s, 0.0
@@ -52,7 +54,11 @@ class WorkerLink:
                 reply = self._exchange(request, fds, replies)
                 while isinstance(reply, NeedsBuild | NeedsQuiet):
                     reply = self._exchange(self._provide(reply), (), replies)
+        except Finding as finding:
+            self.has_timed_out |= finding.reason == "deadline"  # the watchdog's
+            raise
         except TimeoutError:
+            self.has_timed_out = True
             message = f"no answer within {self._allowed_s:g} s; --timeout allows more"
             raise Finding(Status.TIMEOUT, "deadline", message, phase=phase) from None
         except ChannelClosed:
@@ -70,6 +76,7 @@ class WorkerLink:
     def _provide(self, need: NeedsBuild | NeedsQuiet) -> BuildReply | Done:
         self._self_timing.close()
         if isinstance(need, NeedsQuiet):
+            self._left_s -= _QUIET_COSTS_S
             self._self_timing.enter_context(self.quiet())
             return Done()
         self._builds += 1
@@ -88,9 +95,10 @@ class WorkerLink:
             ):
                 silent_s, heard = self._now() - heard, self._now()
                 if isinstance(reply, RanShort):
-                    self.ran_short = True
+                    self.was_hindered = True
                 elif reply.is_compiling and self._most_compile_s:
-                    self._self_timing.close()
+                    if not reply.is_timing:
+                        self._self_timing.close()
                     self._note_compiling(silent_s)
                 if heard > started + self._left_s:
                     raise TimeoutError
@@ -118,11 +126,11 @@ class WorkerLink:
         started = time.monotonic()
         has_news = self._channel.has_news(_STEP_S)
         if (overslept_s := time.monotonic() - started - _STEP_S) > _OVERSLEPT_S:
-            self._stopped_s += overslept_s
+            self.stopped_s += overslept_s
         return has_news
 
     def _now(self) -> float:
-        return time.monotonic() - self._stopped_s
+        return time.monotonic() - self.stopped_s
 
 
 def shown_notes(notes: list[str]) -> list[str]:

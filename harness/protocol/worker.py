@@ -92,6 +92,7 @@ class StillRunning(Message):
     """The candidate's Python has moved on, so the GPU is not stuck in one kernel."""
 
     is_compiling: bool = False
+    is_timing: bool = False  # as Inductor does in the midst of compiling
 
 
 class NeedsQuiet(Message):

@@ -188,7 +188,7 @@ class Child:
 def freeze(children: Sequence[Child]) -> None:
     """Returns once they have stopped, which each does only between two calls into a driver."""
     for child in children:
-        with contextlib.suppress(OSError, ValueError):  # another thread has ended it
+        with contextlib.suppress(OSError, ValueError, MachineError):  # another thread has ended it
             child._await_fork(_START_TIMEOUT_S)
             if child.is_running():
                 child._signal(signal.SIGSTOP)

@@ -5,6 +5,7 @@ import ctypes
 import importlib
 import os
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +33,7 @@ from harness.worker.tampering import watch_own_code
 from harness.worker.weighing import weigh
 
 _HOARD_SHARE = 0.15  # of the GPU's memory
+_TUNING_S = 0.5  # for which an autotuner may go on timing with the events that it has made
 _TAMPERED = "it replaced {}, which is part of the judge; leave kernelgauge as it is"
 _MAY_COMPILE = (
     *(messages.Load, messages.DryCall, messages.RunScript),
@@ -79,6 +81,7 @@ class _Worker:
         self._candidate = CandidateRunner(self._extensions, device)
         self._path = ""
         self._has_quiet = False
+        self._timing_until = 0.0
         self._failed_allocations = 0
 
     def serve(self) -> None:
@@ -203,11 +206,13 @@ class _Worker:
                 self._channel.send(messages.NeedsQuiet())
                 self._channel.receive(messages.Done)
                 self._has_quiet = True
+            self._timing_until = time.monotonic() + _TUNING_S
 
     def _beat(self, is_compiling: bool) -> None:
         with self._sending:
-            self._has_quiet &= not is_compiling
-            self._channel.send(messages.StillRunning(is_compiling))
+            is_timing = time.monotonic() < self._timing_until
+            self._has_quiet &= is_timing or not is_compiling
+            self._channel.send(messages.StillRunning(is_compiling, is_timing))
 
     def _send(self, message: Message) -> None:
         with self._sending:

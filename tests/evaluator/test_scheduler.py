@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from scenarios import eventually
 
 from harness.core.errors import MachineError
 from harness.core.records import Candidate, Case, Problem
@@ -71,6 +72,27 @@ class Executor:
 def scheduling(*runners, **options):
     with contextlib.closing(Scheduler(Executor(*runners, **options))) as scheduler:
         yield scheduler
+
+
+def test_a_runner_judges_as_many_jobs_at_once_as_it_has_room_for_and_an_idle_one_comes_first():
+    together, rows = threading.Barrier(4, timeout=30), Rows()
+    runners = [DeviceRunner(name, lambda *_: together.wait(), capacity=3) for name in "ab"]
+    with scheduling(*runners) as scheduler:
+        scheduler.run([job(number) for number in range(4)], rows)
+    assert sorted(row.device for row in rows) == ["a"] * 2 * len(CASES) + ["b"] * 2 * len(CASES)
+
+
+def test_every_job_of_a_lost_runner_moves_to_another():
+    together, rows = threading.Barrier(2, timeout=30), Rows()
+    lost = DeviceRunner("lost", lambda *_: (together.wait(), dies()), capacity=2)
+    with scheduling(lost) as scheduler:
+        scheduler.executor.patience_s = 30
+        ends = [scheduler.submit(job(number), rows) for number in range(3)]
+        assert eventually(lambda: scheduler.retired)
+        scheduler.executor.add(DeviceRunner("sound"))
+        for end in ends:
+            end.result(30)
+    assert [row.device for row in rows] == ["sound"] * 3 * len(CASES)
 
 
 def dies(*_):

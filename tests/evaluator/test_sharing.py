@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from scenarios import torch_candidate, write_problem
+from scenarios import FIVE, run, torch_candidate, triton_candidate, write_problem
 
 from harness.core.settings import Settings
 from harness.evaluator import sharing
@@ -83,6 +83,18 @@ def test_small_jobs_pass_a_large_one_only_while_it_has_to_wait_anyway():
     assert late.is_in.wait(SOON_S)
 
 
+def test_a_cancelled_job_stops_waiting_for_room():
+    device = SharedDevice(list)
+    admitted(device, 0.1)
+    deadline = time.monotonic() + A_WHILE_S
+    with (
+        pytest.raises(sharing.Withdrawn),
+        device.share(lambda: math.inf, lambda: time.monotonic() < deadline),
+    ):
+        pass
+    admitted(device, 0.1)
+
+
 def test_a_run_adds_no_jobs_while_another_run_waits_for_the_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(gpu_lock, "_TURN_S", 0)
@@ -146,7 +158,8 @@ def test_a_hung_candidate_holds_up_no_other_and_stands_still_while_they_are_time
     outcomes = judged_together(session, jobs)
     assert list(outcomes) == ["right", "hung"]
     assert outcomes["right"].result.time_us and outcomes["hung"].result.status == "timeout"
-    assert stopped == [[b"T", b"T"]] and "again alone" not in outcomes["hung"].log
+    assert stopped and all(each == [b"T", b"T"] for each in stopped)
+    assert "again alone" not in outcomes["hung"].log
 
 
 def test_a_process_that_waits_for_its_turn_stands_still_too(session, tmp_path, stopped):
@@ -154,7 +167,11 @@ def test_a_process_that_waits_for_its_turn_stands_still_too(session, tmp_path, s
     with contextlib.closing(LocalRunner(session, "cpu")) as runner:
         runner._workers[id(later)] = later, (worker := Worker(session, later, "cpu"))  # as on a GPU
         (first,) = runner.judge(now, [later])
-        assert first.result.time_us and stopped == [[b"T"]] and state_of(worker.child._pid) != b"T"
+        assert (
+            first.result.time_us
+            and {*map(tuple, stopped)} == {(b"T",)}
+            and state_of(worker.child._pid) != b"T"
+        )
         (second,) = runner.judge(later, [])
         assert second.result.time_us
 
@@ -178,21 +195,57 @@ def test_standing_still_does_not_count_against_the_timeout(session, tmp_path):
 def test_a_candidate_that_times_its_kernels_has_the_device_alone_for_that(session, tmp_path, stopped):
     tunes = torch_candidate("x + len([torch.cuda.Event(enable_timing=True)])")
     plain = torch_candidate("x + len([torch.cuda.Event()])")
-    jobs = built(session, tmp_path, {"plain": plain, "tunes": tunes}, timing=False)
+    jobs = built(session, tmp_path, {"plain": plain, "tunes": tunes}, timing=False, protocol="kernelbench")
     assert judged_together(session, {"plain": jobs["plain"]})["plain"].result.status == "torch_only"
     assert not stopped
     assert judged_together(session, {"tunes": jobs["tunes"]})["tunes"].result.status == "torch_only"
     assert stopped
 
 
-def test_a_lack_of_memory_counts_only_once_the_job_is_alone(session, tmp_path):
-    short = torch_candidate("(_ for _ in ()).throw(torch.OutOfMemoryError('no room'))")
+@pytest.mark.parametrize(
+    ("fails", "reason"),
+    [
+        ("(_ for _ in ()).throw(torch.OutOfMemoryError('no room'))", "out_of_memory"),
+        ("__import__('signal').raise_signal(9)", "signal"),
+    ],
+)
+def test_a_lack_of_memory_counts_only_once_the_job_is_alone(session, tmp_path, fails, reason):
     slow = torch_candidate("x + 1 + (__import__('time').sleep(0.1) or 0)")
-    outcomes = judged_together(
-        session, built(session, tmp_path, {"short": short, "slow": slow}, timing=False)
-    )
+    jobs = built(session, tmp_path, {"short": torch_candidate(fails), "slow": slow}, timing=False)
+    outcomes = judged_together(session, jobs)
     assert list(outcomes) == ["slow", "short"]
-    assert outcomes["short"].result.reason == "out_of_memory" and "again alone" in outcomes["short"].log
+    assert outcomes["short"].result.reason == reason and "again alone" in outcomes["short"].log
+
+
+def test_a_race_is_looked_for_with_the_device_alone(session, tmp_path, stopped):
+    jobs = built(session, tmp_path, {"right": torch_candidate("x + 1")}, timing=False)
+    assert judged_together(session, jobs)["right"].result.status == "torch_only" and stopped
+
+
+def test_a_job_that_is_alone_leaves_one_idle_judge(session, tmp_path):
+    jobs = built(session, tmp_path, dict.fromkeys("abc", torch_candidate("x + 1")), timing=False)
+    with contextlib.closing(LocalRunner(session, "cpu", 3)) as runner, ThreadPoolExecutor(3) as threads:
+        runner.footprints.part_for = lambda job: 0.1
+        list(threads.map(lambda name: list(runner.judge(jobs[name], [])), "ab"))
+        list(runner.judge(jobs["c"], []))
+        assert len(runner._judges.children()) == 1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_endless_kernel_and_a_hog_spoil_no_other_row(tmp_path):
+    hog = (
+        "self.held = torch.empty(int(torch.cuda.mem_get_info()[0] * 0.98), dtype=torch.uint8, device='cuda')"
+    )
+    right = {f"right{number}": triton_candidate(in_forward=f"_ = {number}") for number in range(6)}
+    others = {
+        "a_endless": FIVE["d_endless"],
+        "b_hog": triton_candidate(in_forward=f"hasattr(self, 'held') or exec({hog!r})"),
+    }
+    write_problem(tmp_path, others | right)
+    done = run(tmp_path, "--device", "cuda", "--timeout", "12")
+    assert done.statuses["a_endless"] == "timeout"
+    times = [done.rows[name]["time_us"] for name in right]
+    assert all(times) and max(times) < 1.2 * min(times), done.rows
 
 
 def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_path):

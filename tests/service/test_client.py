@@ -18,7 +18,7 @@ from scenarios import CHECKOUT, PATIENCE_S, REFERENCE
 from serving import ENDLESS, QUICK, RIGHT, TOKEN, WRONG, Service, job, until
 
 from harness import Client, MachineError, Result, Task, UsageError
-from harness.evaluator import judging
+from harness.evaluator import conversation
 
 pytestmark = pytest.mark.slow
 
@@ -237,7 +237,7 @@ def test_a_reference_that_hangs_is_waited_for_twice_and_no_more(monkeypatch):
     with Client(device="cpu", **QUICK) as client:
         assert client.evaluate(REFERENCE, RIGHT)[0].status == "torch_only"
         with monkeypatch.context() as patch:
-            patch.setattr(judging, "_GRACE_S", 0)
+            patch.setattr(conversation, "_GRACE_S", 0)
             rows = [client.evaluate(hanging, RIGHT, timeout=5)[0] for _ in range(3)]
         assert [row.status for row in rows] == ["problem_error"] * 3
         assert ["candidates before" in row.message for row in rows] == [False, False, True]

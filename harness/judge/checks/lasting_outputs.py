@@ -32,7 +32,9 @@ def leaves_earlier_outputs(row: Row) -> Finding | None:
     timed_calls = sum(map(len, row.timing.get("samples", {}).get("candidate_us", ())))
     too_many = timed_calls // _REFILLS + 1
     request = CallAgain(exchange.layout, _MOST_CALLS if can_repeat else 1, large, max(too_many, _MOST_CALLS))
-    if exchange.ask("check", request).made_ahead >= too_many and timed_calls:
+    with exchange.link.quiet():  # or fewer calls would fit in its time
+        made_ahead = exchange.ask("check", request).made_ahead
+    if made_ahead >= too_many and timed_calls:
         row.timing = ruled_out(row.timing["time_us"], _MADE_AHEAD)
     for path, slot in exchange.layout["outputs"].items():
         if not same_bytes(raw_bytes(sample(exchange.arena.view(slot)).clone()), raw_bytes(before[path])):

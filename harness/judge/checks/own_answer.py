@@ -92,4 +92,6 @@ def _follow(row: Row, inputs: list[Any], calls: int = 1) -> Followed:
     row.exchange.stage_outputs({}, inputs, row.last_trial.seed)
     state, seconds = [*row.buffer_twins.values()], row.settings.timeout / 2
     request = Follow(row.exchange.layout, outputs, state, row.reference.in_place, seconds, calls)
-    return row.exchange.ask("check", request)
+    followed, link = row.exchange.ask("check", request), row.exchange.link
+    link.was_hindered |= bool(followed.error and link.stopped_s)  # the worker's deadline runs on meanwhile
+    return followed

@@ -9,7 +9,8 @@ def is_repeatable(row: Row) -> Finding | None:
     expectation = row.reference.expect(row.last_trial)
     if not expectation.changed_inputs:
         with row.watching_for_slow_calls():
-            reply = row.exchange.call("repeated")
+            with row.exchange.link.quiet():  # or fewer calls would fit in its time
+                reply = row.exchange.call("repeated")
             if reply.outputs is not None:
                 row.compare_again(reply, expectation)
     return None

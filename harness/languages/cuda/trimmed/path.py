@@ -26,6 +26,7 @@ from harness.system.processes import python_command
 _HERE = Path(__file__).resolve().parent
 # An include that may lead to torch's headers: one of them, a header of the user's own, or a macro.
 _MAY_REACH_TORCH = re.compile(r"#\s*include\s*(?:<(?:torch|ATen|c10|pybind11)/|[^<\s])")
+_ONLY_FOR_NVCC = re.compile(r"<<<|\b__global__\b")
 # A std::string under -D_GLIBCXX_USE_CXX11_ABI=0, with which neither build loads.
 _OLD_STRING = "RKSs"
 _TORCH_NAME = re.compile(r"\b(at|c10|torch|caffe2|pybind11)::")
@@ -63,6 +64,7 @@ def plan_trimmed_build(
         if terms := _terms(source, request, torch):
             trimmer = [*python_command(f"{__package__}.compile:trim_file"), json.dumps(asdict(terms))]
             expects_doubt = source.name in fast_errors and not are_own(fast_errors, source.name, set())
+            expects_doubt |= not by_nvcc(source, request) and bool(_ONLY_FOR_NVCC.search(source.text))
             task = Task(trimmer, by_nvcc(source, request), in_parallel, expects_doubt)
             wrappers[source.name] = (*python_command(f"{__package__}.compile:main"), task.argument())
         elif by_nvcc(source, request) and in_parallel:
