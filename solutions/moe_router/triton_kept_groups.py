@@ -52,12 +52,14 @@ def route(
     is_best = biased == best[:, :, None]
     runner_up = tl.max(tl.where(is_best, -float("inf"), biased), axis=2)
     merits = best + tl.where(tl.sum(is_best.to(tl.int32), axis=2) > 1, best, runner_up)
-    kept = take_best(merits, group, KEPT, KEPT_LANES, GROUPS)[:, :, None]
+    kept = take_best(merits, group, KEPT, KEPT_LANES, GROUPS)
 
-    expert = kept * SIZE + lane
-    biased = biased_scores(row[:, :, None], bias, expert, (kept < GROUPS) & (lane < SIZE))
-    expert = tl.where(lane < SIZE, expert, EXPERTS).reshape(TOKENS, KEPT_LANES * LANES)
-    winners = take_best(biased.reshape(TOKENS, KEPT_LANES * LANES), expert, K, RANKS, EXPERTS)
+    # Flat from the start: after a reshape, Triton 3.6 mixes a warp's tokens in the rounds.
+    place = tl.arange(0, KEPT_LANES * LANES)[None, :]
+    kept = tl.gather(kept, (place // LANES).broadcast_to(TOKENS, KEPT_LANES * LANES), axis=1)
+    inside = (kept < GROUPS) & (place % LANES < SIZE)
+    expert = tl.where(inside, kept * SIZE + place % LANES, EXPERTS)
+    winners = take_best(biased_scores(row, bias, expert, inside), expert, K, RANKS, EXPERTS)
 
     shares = tl.sigmoid(tl.load(row + winners, mask=winners < EXPERTS, other=-float("inf")).to(tl.float32))
     shares *= total_weight / (tl.sum(shares, axis=1, keep_dims=True) + 1e-20)
