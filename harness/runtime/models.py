@@ -97,6 +97,8 @@ class _LargeOnDevice(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # a constructor may warm a model up, and Dynamo traces this too
+            return func(*args, **kwargs)
         if func in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
             size = kwargs.get("size", args[-1] if args and isinstance(args[-1], list | tuple) else args)
             if math.prod(size) >= self.least:

@@ -21,9 +21,9 @@ def heartbeat(beat: Callable[[bool], None]) -> Iterator[None]:
     def watch() -> None:
         last = None
         while not has_ended.wait(_EVERY_S):
-            frame = sys._current_frames()[watched]
-            has_moved = last != (last := (frame, frame.f_lasti))
-            if (is_compiling := _is_compiling(frame)) or has_moved:
+            place, is_new, is_compiling = _look(sys._current_frames()[watched])
+            has_moved = last != (last := place) or is_new
+            if is_compiling or has_moved:
                 beat(is_compiling)
 
     (thread := threading.Thread(target=watch, daemon=True)).start()
@@ -32,6 +32,16 @@ def heartbeat(beat: Callable[[bool], None]) -> Iterator[None]:
     finally:
         has_ended.set()
         thread.join()
+
+
+def _look(frame: FrameType) -> tuple[tuple[int, int], bool, bool]:
+    """Where it is, whether this call has not been seen before, and whether it compiles.
+
+    To keep the frame would keep its tensors, which a CUDA graph's pool refuses. A later frame can get the
+    same address, so each is marked, by a flag that only a debugger reads.
+    """
+    is_new, frame.f_trace_lines = frame.f_trace_lines, False
+    return (id(frame), frame.f_lasti), is_new, _is_compiling(frame)
 
 
 def _is_compiling(innermost: FrameType) -> bool:
