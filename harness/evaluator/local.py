@@ -26,7 +26,7 @@ from harness.system.processes import Child
 
 # How runtime/timer.py takes a time. `compare` warns when these differ, so a new way needs a new name.
 _METHODS = {"cuda": "cuda-events {}-l2", "cpu": "host-clock"}
-_MOST_GPU_JOBS = 3
+_MOST_GPU_JOBS = 3  # more only wait for each other in the driver
 _HOST_BYTES_A_JOB = 6 * 2**30
 
 
@@ -97,9 +97,8 @@ class LocalRunner:
         self._waiting[id(job)] = job
         try:
             self.expect(job, only_if_few=True)
-            with self._device.share(
-                partial(self.footprints.part_for, job), lambda: not job.abandoned
-            ) as share:
+            find_part, problem = partial(self.footprints.part_for, job), job.candidate.problem.content_hash
+            with self._device.share(find_part, lambda: not job.abandoned, problem) as share:
                 self._refuse_if_lost()
                 with self._forking:
                     self._judged[id(job)] = self._waiting.pop(id(job))

@@ -11,6 +11,7 @@ from harness.protocol.channel import Channel
 from harness.system.processes import Child, freeze
 
 _LOOK_S = 0.1
+_SAME_PROBLEM_S = 3  # for which a job waits for a judge that knows its problem, rather than start another
 
 
 class Withdrawn(Exception):
@@ -23,6 +24,8 @@ class _Claim:
 
     find_part: Callable[[], float]
     is_wanted: Callable[[], bool]
+    problem: object
+    admitted_at: float = 0.0
     part: float | None = None
     found_there: set["_Claim"] = field(default_factory=set)
     last_company: float = -math.inf
@@ -43,10 +46,10 @@ class SharedDevice:
 
     @contextlib.contextmanager
     def share(
-        self, find_part: Callable[[], float], is_wanted: Callable[[], bool] = lambda: True
+        self, find_part: Callable[[], float], is_wanted: Callable[[], bool] = lambda: True, problem: str = ""
     ) -> Iterator["Share"]:
         """Waits until that part of the memory is free. A part of 1 or more means the device alone."""
-        claim = _Claim(find_part, is_wanted)
+        claim = _Claim(find_part, is_wanted, problem or object())
         try:
             self._admit(claim)
             yield Share(self, claim)
@@ -77,20 +80,26 @@ class SharedDevice:
         """Admits it, or gives a claim whose part has to be found first."""
         with self._changed:
             while claim.is_wanted():
-                # Small jobs pass a large one only while it has to wait anyway.
-                earlier = self._queue[: self._queue.index(claim)]
-                if all(each.part and each.found_there & self._admitted for each in earlier):
+                if self._is_next(claim):
                     together = [claim, *self._admitted]
                     if self._admitted and (unknown := [each for each in together if each.part is None]):
                         return unknown[0]
                     if not self._admitted or sum(each.part or 0 for each in together) <= 1:
                         self._queue.remove(claim)
                         self._admitted.add(claim)
-                        claim.found_there = set()
+                        claim.found_there, claim.admitted_at = set(), time.monotonic()
                         self._changed.notify_all()
                         return None
                 self._changed.wait(_LOOK_S)
         raise Withdrawn
+
+    def _is_next(self, claim: _Claim) -> bool:
+        """Small jobs pass a large one only while it has to wait anyway."""
+        since = time.monotonic() - _SAME_PROBLEM_S
+        taken = {each.problem for each in self._admitted if each.admitted_at > since}
+        earlier = (each for each in self._queue[: self._queue.index(claim)] if each.problem not in taken)
+        may_pass = all(each.part and each.found_there & self._admitted for each in earlier)
+        return may_pass and claim.problem not in taken
 
     def _leave(self, claim: _Claim) -> None:
         self._end_quiet(claim)

@@ -83,6 +83,17 @@ def test_small_jobs_pass_a_large_one_only_while_it_has_to_wait_anyway():
     assert late.is_in.wait(SOON_S)
 
 
+def test_a_job_waits_for_the_judge_of_its_problem_but_not_for_a_slow_job(monkeypatch):
+    device = SharedDevice(list)
+    monkeypatch.setattr(sharing, "_SAME_PROBLEM_S", math.inf)
+    assert Holder(device.share(lambda: 0.1, problem="p")).is_in.wait(SOON_S)
+    same = Holder(device.share(lambda: 0.1, problem="p"))
+    assert not same.is_in.wait(A_WHILE_S)
+    assert Holder(device.share(lambda: 0.1, problem="q")).is_in.wait(SOON_S)
+    monkeypatch.setattr(sharing, "_SAME_PROBLEM_S", A_WHILE_S)
+    assert same.is_in.wait(SOON_S)
+
+
 def test_a_cancelled_job_stops_waiting_for_room():
     device = SharedDevice(list)
     admitted(device, 0.1)
@@ -115,6 +126,11 @@ def test_a_run_adds_no_jobs_while_another_run_waits_for_the_gpu(tmp_path, monkey
 def session():
     with Session(Settings(device="cpu")) as session:
         yield session
+
+
+@pytest.fixture(autouse=True)
+def one_problem_at_once(monkeypatch):
+    monkeypatch.setattr(sharing, "_SAME_PROBLEM_S", 0)
 
 
 def built(session, root, solutions, **settings):
