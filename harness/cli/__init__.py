@@ -34,6 +34,7 @@ _COMMANDS = {
     "cache": "harness.cli.cache:cache",
     "daemon": "harness.cli.daemon:daemon_command",
 }
+_ALLOCATIONS_A_COLLECTION = 20_000  # at the usual 700, collecting is a tenth of a warm `check`
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 atexit.register(gc.freeze)  # or the exit spends 50 ms on looking for garbage
@@ -55,6 +56,7 @@ class _Main(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         stops = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             stops.append(signal.SIGHUP)

@@ -15,10 +15,11 @@ from harness.core.settings import Settings
 from harness.languages.cuda.builder import Builder
 from harness.languages.cuda.request import make_request
 from harness.languages.cuda.torch_private import describe_torch
-from harness.languages.cuda.trimmed.compile import TRIMMED, UNTRIMMED, Task
+from harness.languages.cuda.trimmed.compile import TRIMMED, UNTRIMMED
 from harness.languages.cuda.trimmed.errors import are_own
 from harness.languages.cuda.trimmed.statements import Unreadable
-from harness.languages.cuda.trimmed.text import Terms, trim
+from harness.languages.cuda.trimmed.task import Task, Terms
+from harness.languages.cuda.trimmed.text import trim
 from harness.system.cache import BuildCache
 from harness.system.processes import python_command
 from harness.system.toolchain import NO_CXX, find_toolchain

@@ -12,35 +12,20 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from harness.languages.cuda import overlap
 from harness.languages.cuda.trimmed.errors import are_own
 from harness.languages.cuda.trimmed.statements import Unreadable
-from harness.languages.cuda.trimmed.text import Terms, trim
+from harness.languages.cuda.trimmed.task import Task, Terms
+from harness.languages.cuda.trimmed.text import trim
 
 TRIMMED = "was compiled without the declarations of torch's that it cannot reach"
 UNTRIMMED = "did not compile when trimmed, so the whole headers decide"
 _LOST = ".lost"
 _WHOLE = ".whole"
-
-
-@dataclass(frozen=True)
-class Task:
-    """`trimmer` is the command that calls `trim_file`. With `in_parallel`, it may take more than one core.
-
-    `expects_doubt` says that an error is likely, of a kind that the whole headers will have to confirm.
-    """
-
-    trimmer: list[str]
-    by_nvcc: bool
-    in_parallel: bool
-    expects_doubt: bool
-
-    def argument(self) -> str:
-        return json.dumps(asdict(self))
 
 
 def main() -> NoReturn:

@@ -18,9 +18,8 @@ from harness.languages.cuda.recipe import Recipe, torch_libraries
 from harness.languages.cuda.request import Request, Source
 from harness.languages.cuda.runner import Failure
 from harness.languages.cuda.symbols import read_exports
-from harness.languages.cuda.trimmed.compile import Task
 from harness.languages.cuda.trimmed.errors import are_own
-from harness.languages.cuda.trimmed.text import Terms
+from harness.languages.cuda.trimmed.task import Task, Terms
 from harness.system.processes import python_command
 
 _HERE = Path(__file__).resolve().parent

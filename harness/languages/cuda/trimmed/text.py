@@ -16,6 +16,7 @@ from pathlib import Path
 from harness.languages.cuda.fast.declarations import WORD, find_declarations
 from harness.languages.cuda.trimmed.reach import unreached
 from harness.languages.cuda.trimmed.statements import Unreadable, only_code, words_of
+from harness.languages.cuda.trimmed.task import Terms
 
 # Flag 1 enters a file, 2 returns to one, and 3 marks a system header.
 _MARKER = re.compile(r'\n# (?P<line>\d+) "(?P<path>.*)" (?P<flag>[12])(?P<system> 3)?.*')
@@ -40,18 +41,6 @@ _SPECIALIZES = re.compile(
     |namespace\s+{_NAMESPACE}[\w\s:]*\{{.*\btemplate\b""",
     re.S | re.X,
 )
-
-
-@dataclass(frozen=True)
-class Terms:
-    """Files in `folder` are trimmed, where one of `entries` brings them in. Both are real paths.
-
-    `macros` are those that the user's flags set.
-    """
-
-    folder: str
-    entries: list[str]
-    macros: list[str]
 
 
 @dataclass(frozen=True)
