@@ -144,6 +144,11 @@ def build_runtime(cache: Path, deadline: Deadline, root: Path = ROOT) -> float |
     return float(output.split()[-1])
 
 
+def rows_by_case(run: Path) -> dict[str, Row]:
+    rows = map(json.loads, (run / "results.jsonl").read_text().splitlines())
+    return {f"{row['problem']}/{row['solution']} [{row['case']}]": row for row in rows}
+
+
 def read_rows(run: Path) -> dict[str, Row]:
     """A row a file, by problem/solution: its first case that did not pass, or else its first."""
     path = run / "results.jsonl"

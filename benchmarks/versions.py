@@ -4,18 +4,12 @@ Each side builds its one-time runtime first. It then judges the batch from an ot
 the machine to itself. Paths in ARGUMENTS must be absolute. With none, each side runs its bundled suite.
 """
 
-import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
-from _common import ROOT, Row, begin, build_runtime, evaluate, make_parser, ratio, report
-
-
-def rows_by_case(run: Path) -> dict[str, Row]:
-    rows = map(json.loads, (run / "results.jsonl").read_text().splitlines())
-    return {f"{row['problem']}/{row['solution']} [{row['case']}]": row for row in rows}
+from _common import ROOT, begin, build_runtime, evaluate, make_parser, ratio, report, rows_by_case
 
 
 def main() -> None:

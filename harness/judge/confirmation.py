@@ -38,7 +38,7 @@ def confirm(
     """Noise only adds to a call, and none can be quicker than its work, so the quickest counts.
 
     After a call that waits for the GPU, the host queues the copy of its outputs while the clock runs. That
-    adds 20 to 50 us with one output, and cannot be told from a forged time.
+    adds up to 10 us with one output, and cannot be told from a forged time.
 
     `awkward_us` is allowed for copying out outputs that may be laid out otherwise.
     """

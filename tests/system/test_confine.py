@@ -113,6 +113,13 @@ def test_a_command_writes_to_its_folder_only(server: ForkServer, confiner: Confi
     assert not (tmp_path / "out").exists()
 
 
+def test_a_process_cannot_set_a_timer_that_would_wake_it_when_it_is_stopped(server, confiner, tmp_path):
+    script = "import ctypes as c; print(c.CDLL('librt.so.1').timer_create(1, None, c.byref(c.c_void_p())))"
+    for server.command_sandbox, answer in ((None, "0\n"), (confiner.sandbox(), "-1\n")):
+        with server.execute([sys.executable, "-S", "-c", script], tmp_path) as child:
+            assert (child.wait(PATIENCE_S), child.output()) == (0, answer)
+
+
 def test_a_shells_pipelines_outlive_the_wait_for_the_broker(server, confiner, tmp_path):
     server.command_sandbox = confiner.sandbox()
     script = "i=0; while [ $i -lt 300 ]; do true | true | true; i=$((i+1)); done; echo $i"
