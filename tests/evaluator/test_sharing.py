@@ -168,6 +168,7 @@ def stopped(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_hung_candidate_holds_up_no_other_and_stands_still_while_they_are_timed(session, tmp_path, stopped):
     hung = torch_candidate("__import__('time').sleep(999)")
     jobs = built(session, tmp_path, {"hung": hung, "right": torch_candidate("x + 1")}, timeout=10)
@@ -192,18 +193,19 @@ def test_a_process_that_waits_for_its_turn_stands_still_too(session, tmp_path, s
         assert second.result.time_us
 
 
+@pytest.mark.slow
 def test_standing_still_does_not_count_against_the_timeout(session, tmp_path):
     slow = torch_candidate("x + 1 + (__import__('time').sleep(0.1) or 0)")
-    (job,) = built(session, tmp_path, {"slow": slow}, timeout=4, timing=False).values()
+    (job,) = built(session, tmp_path, {"slow": slow}, timeout=2.5, timing=False).values()
     with contextlib.closing(LocalRunner(session, "cpu", 2)) as runner, ThreadPoolExecutor(1) as thread:
         runner.footprints.part_for = lambda job: 0.1
         outcomes = thread.submit(lambda: list(runner.judge(job, [])))
         with runner._device.share(lambda: 0.1) as share:
-            for _ in range(3):
+            for _ in range(2):
                 with share.waiting():
                     time.sleep(0.4)
                 share.begin_quiet([])
-                time.sleep(4.5)
+                time.sleep(2.6)
                 share.end_quiet()
         assert outcomes.result()[0].result.status == "torch_only"
 
