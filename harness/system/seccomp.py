@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import platform
 import signal
@@ -26,7 +27,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     **{"shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195), "mq_open": (240, 180)},
     **{"semget": (64, 190), "semop": (65, 193), "semctl": (66, 191), "semtimedop": (220, 192)},
     **{"msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187)},
-    **{"setsid": (112, 157), "setpgid": (109, 154), "timer_create": (222, 107)},
+    **{"setsid": (112, 157), "setpgid": (109, 154), "timer_create": (222, 107), "fcntl": (72, 25)},
     **{"mq_unlink": (241, 181), "chroot": (161, 51), "pivot_root": (155, 41), "unshare": (272, 97)},
 }
 _NEWEST_KNOWN = 469
@@ -93,12 +94,14 @@ def _program(architecture: int, allow_system_v: bool) -> Program:
     ]
     # Each would hide a process from the count of what a child uses.
     hiding = _when(_PR_SET_DUMPABLE, refuse) + _when(_PR_SET_CHILD_SUBREAPER, refuse)
+    waking = _argument(2) + _when(signal.SIGCONT, refuse) + allow  # a file could do what a timer could
     cloning = _when(_CLONE_THREAD, allow, _IF_ANY_BIT) + _when(
         _CLONE_PARENT | _CLONE_NEWUSER, refuse, _IF_ANY_BIT
     )
     rules = {
         "ioctl": _argument(1, 0xFF00) + on_files + allow,  # first, since CUDA makes so many
         "prctl": _argument(0) + hiding + allow,
+        "fcntl": _argument(1) + _when(fcntl.F_SETSIG, waking) + allow,
         "clone": _argument(0) + cloning + ask,
         "rt_sigaction": _argument(0) + _when(signal.SIGCHLD, ask) + allow,
         **dict.fromkeys(("socket", "socketpair"), unix_only),

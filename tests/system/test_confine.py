@@ -1,8 +1,10 @@
 """Confinement and --sanitize. Candidates reach only for the files and the listener that a test sets up."""
 
 import contextlib
+import fcntl
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -114,10 +116,17 @@ def test_a_command_writes_to_its_folder_only(server: ForkServer, confiner: Confi
     assert not (tmp_path / "out").exists()
 
 
-def test_a_process_cannot_set_a_timer_that_would_wake_it_when_it_is_stopped(server, confiner, tmp_path):
-    script = "import ctypes as c; print(c.CDLL('librt.so.1').timer_create(1, None, c.byref(c.c_void_p())))"
+@pytest.mark.parametrize(
+    "call",
+    [
+        "CDLL('librt.so.1').timer_create(1, None, byref(c_void_p()))",
+        f"CDLL(None).fcntl(1, {fcntl.F_SETSIG}, {signal.SIGCONT:d})",
+    ],
+)
+def test_a_process_cannot_arrange_to_be_woken_when_it_is_stopped(server, confiner, tmp_path, call):
+    command = [sys.executable, "-S", "-c", f"from ctypes import *; print({call})"]
     for server.command_sandbox, answer in ((None, "0\n"), (confiner.sandbox(), "-1\n")):
-        with server.execute([sys.executable, "-S", "-c", script], tmp_path) as child:
+        with server.execute(command, tmp_path) as child:
             assert (child.wait(PATIENCE_S), child.output()) == (0, answer)
 
 
