@@ -1,0 +1,56 @@
+"""A run that has been opened, and is yet to be carried out."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from harness.core.errors import KernelgaugeError, MachineError
+from harness.core.profile import Profile
+from harness.core.records import Candidate
+from harness.core.result import Result
+from harness.evaluator import pipeline, profiling
+from harness.evaluator.events import Event
+from harness.formats.workspace import Workspace
+from harness.results.run_folder import (
+    RunFolder,
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Candidates, and the locked folder that their results go to."""
+
+    workspace: Workspace
+    candidates: list[Candidate]
+    folder: RunFolder
+    resumed: bool = False
+
+    def results(self) -> list[Result]:
+        """With logs that open from any folder."""
+        return [
+            replace(row, log=row.log and str(self.folder.path / row.log)) for row in self.folder.results()
+        ]
+
+    def execute(self, on_event: Callable[[Event], None], warm: pipeline.Warm | None = None) -> None:
+        with self.closing():
+            pipeline.run(self.candidates, self.workspace.settings, self.folder, on_event, warm)
+
+    def profile(
+        self, on_event: Callable[[Event], None], ncu: bool
+    ) -> tuple[list[Profile], MachineError | None]:
+        with self.closing():
+            return profiling.run(self.candidates[0], self.workspace.settings, self.folder, on_event, ncu)
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """However the block ends, the finished rows are kept and the folder is unlocked."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, KernelgaugeError) and not self.resumed and len(self.folder) == 0:
+                self.folder.discard()
+            else:
+                with contextlib.suppress(KernelgaugeError):  # the first error is the one to tell
+                    self.folder.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            raise
+        self.folder.close("finished")
