@@ -190,9 +190,8 @@ class TimedCheck:
 
     def _outputs(self, path: str) -> torch.Tensor:
         calls = self._skipped + len(self._described)
-        return stacked(self._exchange.arena, self._layout, self._layout["outputs"][path], calls)[
-            self._skipped :
-        ]
+        values = stacked(self._exchange.arena, self._layout, self._layout["outputs"][path], calls)
+        return values[self._skipped :]
 
     def _pick(self, path: str) -> torch.Tensor:
         """A copy, with a row a call."""

@@ -16,7 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["DeviceContext", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+__all__ = ["DeviceContext", "OpOverload", "OpOverloadPacket"]
 
 without_torch_function = torch._C.DisableTorchFunction
 without_modes = _disable_current_modes
@@ -25,6 +25,17 @@ run_backward = torch.autograd.Variable._execution_engine.run_backward
 Event: Any = torch._C._CudaEventBase
 synchronize: Any = getattr(torch._C, "_cuda_synchronize", None)
 spin: Any = getattr(torch._C, "_cuda_sleep", None)
+
+
+class DispatchMode(TorchDispatchMode):
+    """One that does not import dynamo, which takes seconds. `hide_from_dynamo` does what that is for."""
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

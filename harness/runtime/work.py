@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.runtime import torch_private
-from harness.runtime.torch_private import OpOverload, TorchDispatchMode
+from harness.runtime.torch_private import DispatchMode, OpOverload
 from harness.runtime.trees import count_bytes, flatten, tensors_in
 
 
@@ -112,21 +112,17 @@ class _Traffic:
         return sum(min(sum(views.values()), size) for (_, size), views in self._views.items())
 
 
-class _Counter(TorchDispatchMode):
+class _Counter(DispatchMode):
     """torch's FLOP counter would pass over what it does not know, and make each judge import Triton."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.flops, self.light, self.uncounted = 0, 0, False
         self.made: set[int] = set()
         self.unwritten: set[int] = set()
         self.read, self.written = _Traffic(), _Traffic()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way of skipping takes seconds to import
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from harness.runtime import torch_private
-from harness.runtime.torch_private import OpOverload, TorchDispatchMode, hide_from_dynamo
+from harness.runtime.torch_private import DispatchMode, OpOverload, hide_from_dynamo
 
 EMPTY = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -44,21 +44,14 @@ def written_by(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]
     return [given.get(each.name) for each in schema if each.is_write or each.name.startswith("running_")]
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(DispatchMode):
     """Hands ATen's operators to `run_aten`, those that are called inside a custom operator too."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
-
     def __enter__(self) -> Self:
-        TorchDispatchMode.__enter__(self)
+        DispatchMode.__enter__(self)  # type: ignore[no-untyped-call]
         return self
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way of skipping imports dynamo; see `hide_from_dynamo`
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

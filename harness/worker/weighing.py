@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from harness.protocol.worker import WeighCall, Weighed
 from harness.runtime.fake_gpu import fake_cuda
 from harness.runtime.models import Setup
-from harness.runtime.torch_private import TorchDispatchMode
+from harness.runtime.torch_private import DispatchMode
 from harness.runtime.trees import tensors_in
 
 
@@ -22,15 +22,11 @@ def weigh(request: WeighCall) -> Weighed:
     return Weighed(watch.peak_bytes, finished)
 
 
-class _Peak(TorchDispatchMode):
+class _Peak(DispatchMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.peak_bytes = 0
         self._sizes: dict[StorageWeakRef, int] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way of skipping takes seconds to import
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
