@@ -282,3 +282,21 @@ def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_p
     assert part("chain", "return x.sin().cos().sin().cos()") < 1.5 * small
     assert part("wide", "return (x[:, None] * x[:16]).sum(1)") > 1
     assert part("tuned", "torch.backends.cudnn.benchmark = True") == math.inf
+
+
+@pytest.mark.parametrize(
+    ("helper", "is_alone"),
+    [
+        ("import time\nnow = time.perf_counter", True),
+        ("import time as t\nstarted = t.time()", True),
+        ("SOURCE = 'auto started = std::chrono::steady_clock::now();'", True),
+        ("import torch\nmark = torch.Event", True),
+        ("import time\npause = time.sleep", False),
+    ],
+)
+def test_a_solution_that_may_choose_its_kernels_by_another_clock_runs_alone(
+    session, tmp_path, helper, is_alone
+):
+    write_problem(tmp_path, {"mine": "import _clock\n" + torch_candidate("x + 1"), "_clock": helper})
+    (candidate,) = Workspace(tmp_path, {}, {}).select([])
+    assert (Footprints(session, 80 * 2**30).part_for(read_job(candidate)) == math.inf) == is_alone
