@@ -45,6 +45,9 @@ REFUSED = {
     "unknown_name": ("TORCH_CHECK_CUDA_TENSOR(x);", "was not declared"),
     "unknown_operator": ("torch::fused_everything(x);", "is not a member of"),
     "tensor_as_pointer": ("float* values = x;", "cannot convert"),
+    "tensor_as_number": ("float value = x[0];", "cannot convert"),
+    "tensor_added_to_number": ("float sum = 0; sum += x[0];", "no match for"),
+    "dispatch_on_type": ('AT_DISPATCH_FLOATING_TYPES(x.type(), "f", [] {});', "cannot convert"),
     "stream_without_header": ("at::cuda::getCurrentCUDAStream();", "is not a member of|not been declared"),
 }
 

@@ -30,6 +30,7 @@ _NOT_IN_SCOPE = (
     ),
 )
 _NO_OVERLOAD = re.compile(r'no instance of overloaded function "((?:at|torch)::\w+)" matches')
+_NUMBER = r"(?:const )?(?:float|double|int|long int|unsigned int|long unsigned int|void)"
 _WHATEVER_THE_TYPES = re.compile(
     r".*: No such file or directory|#error|unterminated|missing terminating|missing closing quote|stray "
     r"|unrecognized token|invalid preprocessing directive|extended character"
@@ -37,8 +38,10 @@ _WHATEVER_THE_TYPES = re.compile(
     r'|calling a __host__ function\("at::Tensor'
     # A tensor converts to no pointer or number, and AT_DISPATCH has stopped taking x.type().
     r'|no suitable conversion function from "(const )?at::Tensor" to "[\w *]+" exists'
-    r'|cannot convert "(const )?at::Tensor" to "(const )?(float|double|int|long int|void)\*"'
-    r'|no suitable conversion function from "(const )?at::DeprecatedTypeProperties" to "c10::ScalarType"'
+    rf'|cannot convert "(const )?at::Tensor" to "{_NUMBER}\*?"'
+    rf'|no match for "operator[-+*/]?=" \(operand types are "{_NUMBER}" and "(const )?at::Tensor"\)'
+    r'|(no suitable conversion function from|cannot convert) "(const )?at::DeprecatedTypeProperties" to'
+    r' "c10::ScalarType"'
 )
 _ABOUT_A_CALL = re.compile(r"argument|no instance|no matching|overload|ambiguous")
 # The stand-in has every form of these, so a call's error is not about them.
