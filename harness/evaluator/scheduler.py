@@ -159,12 +159,15 @@ class Scheduler:
             self._quiet = False
             for submission in (submission for pool in quiet for submission in pool.waiting):
                 submission.since = time.monotonic()
-        if not (self._quiet or any(pool.waiting.is_overdue for pool in quiet)):
+        is_due = any(pool.waiting.is_overdue for pool in quiet)
+        if not (self._quiet or is_due):
             while self._unbuilt.queue and len(self._unbuilt.building) < self.executor.builders:
                 if len(self._builders) <= len(self._unbuilt.building):
                     (thread := threading.Thread(target=self._serve_builds, daemon=True)).start()
                     self._builders.append(thread)
                 self._to_build.put((self._unbuilt.start(self.executor.builders), len(self._submissions) == 1))
+        # Until the builds have ended, the quiet cannot begin anyway.
+        if not self._quiet and (self._unbuilt.building or not is_due):
             for pool in others:
                 pool.start_jobs()
         if quiet and not self._unbuilt.building and not any(pool.busy for pool in others):

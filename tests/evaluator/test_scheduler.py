@@ -263,6 +263,23 @@ def test_the_cpu_is_timed_while_nothing_else_runs(monkeypatch, longest_wait_s):
     assert_one_row_each(rows, 300)
 
 
+def test_gpus_go_on_while_the_cpu_waits_for_a_long_build(monkeypatch):
+    monkeypatch.setattr(queues, "LONGEST_WAIT_S", -1)
+    rows, has_judged, building = Rows(), threading.Event(), threading.Barrier(3, timeout=PATIENCE_S)
+
+    def build(job):
+        building.wait()
+        if job.candidate.name == "1":
+            assert eventually(lambda: scheduler._pools["cpu"].waiting)
+        elif job.candidate.name == "2":
+            assert has_judged.wait(PATIENCE_S / 6)
+
+    runners = DeviceRunner("gpu", lambda *_: has_judged.set()), DeviceRunner("cpu", kind="cpu")
+    with scheduling(*runners, in_build=build) as scheduler:
+        scheduler.run([job(0, device="cpu"), job(1), job(2)], rows)
+    assert_one_row_each(rows, 3)
+
+
 def test_a_cancelled_job_gives_no_more_rows_and_the_next_is_judged():
     entered, leave, rows = threading.Event(), threading.Event(), Rows()
     with scheduling(DeviceRunner("a", lambda *_: entered.set() or leave.wait(PATIENCE_S))) as scheduler:
