@@ -60,7 +60,7 @@ def check_first_call(row: Row) -> float:
     if differing and row.attempt.weights != "kept":
         raise TryNext(Attempt("assigned" if row.attempt.weights == "own" else "kept", row.attempt.on_host))
     missing = weights.unmatched(row.reference.weights, row.candidate_weights)
-    if missing and _may_be_due_to(missing, failure, row.reference):
+    if missing and (row.attempt.on_host or _may_be_due_to(missing, failure, row.reference)):
         if _drew_weights_on_gpu(row.reference):  # the candidate may make the same draws, but on the CPU
             raise TryNext(Attempt(on_host=True))
         failure.reason = "weights_differ"
