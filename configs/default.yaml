@@ -12,7 +12,7 @@ ray: null
 # Builds at a time. null uses every core.
 jobs: null
 # Solutions that are checked on one GPU at a time, as its memory allows. Each is timed alone. null is one for
-# every two cores, up to 3.
+# every two cores, up to 8.
 gpu_jobs: null
 # Seconds allowed for one build.
 build_timeout: 600

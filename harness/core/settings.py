@@ -73,7 +73,7 @@ class Settings:
         Annotated[int, Meta(ge=1, le=64)] | None,
         _run_wide(
             "Solutions that are checked on one GPU at a time, as its memory allows. Each is timed alone. "
-            "null is one for every two cores, up to 3."
+            "null is one for every two cores, up to 8."
         ),
     ] = None
     build_timeout: Annotated[_Seconds, _run_wide("Seconds allowed for one build.")] = 600.0

@@ -22,6 +22,7 @@ from harness.protocol.judge import (
     FromJudge,
     IsStranger,
     JudgeCase,
+    KeepAlone,
     Pause,
     Question,
     Quiet,
@@ -100,6 +101,8 @@ class Conversation:
                 return Answer(self.share.had_company(time.monotonic()))
             case Quiet():
                 self.share.end_quiet()
+            case KeepAlone():
+                return Answer(not self.share.keep_alone())
             case Pause() if self.worker:
                 self.worker.pause(message.paused)
             case NeedsBuild() if self.worker:

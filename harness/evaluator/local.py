@@ -26,7 +26,7 @@ from harness.system.processes import Child
 
 # How runtime/timer.py takes a time. `compare` warns when these differ, so a new way needs a new name.
 _METHODS = {"cuda": "cuda-events {}-l2", "cpu": "host-clock"}
-_MOST_GPU_JOBS = 3  # more only wait for each other in the driver
+_MOST_GPU_JOBS = 8  # three keep the driver busy, and the rest is for those that compile in their first call
 _HOST_BYTES_A_JOB = 6 * 2**30
 
 

@@ -73,7 +73,7 @@ class SharedDevice:
             claim.found_there = set(self._admitted)
             self._queue.append(claim)
         while unknown := self._await_room(claim):
-            unknown.part = unknown.find_part()
+            unknown.part = max(unknown.find_part(), unknown.part or 0)  # it may have been raised meanwhile
         self._act(claim)
 
     def _await_room(self, claim: _Claim) -> _Claim | None:
@@ -100,6 +100,12 @@ class SharedDevice:
         earlier = (each for each in self._queue[: self._queue.index(claim)] if each.problem not in taken)
         may_pass = all(each.part and each.found_there & self._admitted for each in earlier)
         return may_pass and claim.problem not in taken
+
+    def _keep_alone(self, claim: _Claim) -> bool:
+        with self._changed:
+            if is_alone := len(self._admitted) == 1:
+                claim.part = math.inf
+            return is_alone
 
     def _leave(self, claim: _Claim) -> None:
         self._end_quiet(claim)
@@ -154,6 +160,10 @@ class Share:
     def had_company(self, since: float) -> bool:
         """Whether another job has been on the device since that reading of time.monotonic."""
         return len(self._device._admitted) > 1 or self._claim.last_company > since
+
+    def keep_alone(self) -> bool:
+        """Admits no more jobs, unless others are on the device already."""
+        return self._device._keep_alone(self._claim)
 
     def go_alone(self) -> None:
         """Waits until the others have ended, and admits no more. Its own processes must have ended."""

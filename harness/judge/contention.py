@@ -48,9 +48,10 @@ def _other_threads_run() -> bool:
     return False
 
 
-def await_idle() -> bool:
+def await_idle(patience_s: float = _IDLE_PATIENCE_S) -> bool:
     """Stopping a worker does not stop the kernels that it has queued."""
-    deadline, quick = time.perf_counter() + _IDLE_PATIENCE_S, 0
+    delay(0)  # a first launch may be slow for other reasons
+    deadline, quick = time.perf_counter() + patience_s, 0
     while quick < _QUICK_IN_A_ROW:
         if (started := time.perf_counter()) > deadline:
             return False

@@ -41,6 +41,7 @@ from harness.protocol.judge import (
     Health,
     IsStranger,
     JudgeCase,
+    KeepAlone,
     Pause,
     Quiet,
     Turn,
@@ -227,7 +228,7 @@ def serve(fd: int) -> None:
     torch.set_grad_enabled(False)
     audit_events.install(ALWAYS_INSTALLED)
 
-    def ask(question: Pause | Quiet | IsStranger | AwaitExits) -> bool:
+    def ask(question: Pause | Quiet | KeepAlone | IsStranger | AwaitExits) -> bool:
         supervisor.send(question)
         return supervisor.receive(Answer).yes
 
@@ -249,7 +250,8 @@ def serve(fd: int) -> None:
         if fds := supervisor.take_fds():
             with contextlib.closing(Channel(fds[0])) as worker:
                 link = _ReportingLink(worker, supervisor, request.settings.build_timeout)
-                link.quiet, failed = quiet.held, failed_allocations()
+                link.quiet, link.keep_alone = quiet.held, quiet.keep_alone
+                failed = failed_allocations()
                 verdict = judge.answer(request, link)
             verdict.was_crowded |= link.was_hindered
             if device == "cuda":

@@ -100,7 +100,7 @@ class Row:
     def watching_for_slow_calls(self) -> Iterator[None]:
         """A failure in here gets the notes too, since they may name its cause."""
         if self.reference.setup.device == "cuda":
-            self.exchange.link.watchdog = SlowCallWatch(self.settings)
+            self.exchange.link.watchdog = SlowCallWatch(self.settings, self.exchange.link.keep_alone)
         try:
             yield
         except Finding as finding:

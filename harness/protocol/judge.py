@@ -84,6 +84,10 @@ class Quiet(Message):
     wanted: bool
 
 
+class KeepAlone(Message):
+    """`yes` if other jobs are on the device. If none is, none is admitted until this one has ended."""
+
+
 class IsStranger(Message):
     pid: int
 
@@ -118,5 +122,5 @@ class Verdict(Message):
     log: str = ""
 
 
-Question = Pause | Quiet | IsStranger | AwaitExits | NeedsBuild
+Question = Pause | Quiet | KeepAlone | IsStranger | AwaitExits | NeedsBuild
 FromJudge = Turn | Question | Verdict

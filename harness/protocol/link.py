@@ -36,6 +36,7 @@ class WorkerLink:
         self.was_hindered = False  # by something that other jobs on the device may have caused
         self.has_timed_out = False
         self.quiet: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.keep_alone: Callable[[], None] = lambda: None
         self._channel = channel
         self._self_timing = contextlib.ExitStack()
         self.stopped_s = 0.0
@@ -54,9 +55,6 @@ class WorkerLink:
                 reply = self._exchange(request, fds, replies)
                 while isinstance(reply, NeedsBuild | NeedsQuiet):
                     reply = self._exchange(self._provide(reply), (), replies)
-        except Finding as finding:
-            self.has_timed_out |= finding.reason == "deadline"  # the watchdog's
-            raise
         except TimeoutError:
             self.has_timed_out = True
             message = f"no answer within {self._allowed_s:g} s; --timeout allows more"

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from scenarios import FIVE, run, torch_candidate, triton_candidate, write_problem
+from scenarios import FIVE, REFERENCE, run, torch_candidate, triton_candidate, write_problem
 
 from harness.core.settings import Settings
 from harness.evaluator import sharing
@@ -20,6 +20,7 @@ from harness.evaluator.session import Session
 from harness.evaluator.sharing import SharedDevice
 from harness.evaluator.worker import Worker
 from harness.formats.workspace import Workspace
+from harness.judge import quiet
 from harness.system import gpu_lock
 from harness.system.gpu_lock import GpuLock
 from harness.system.processes import state_of
@@ -92,6 +93,29 @@ def test_a_job_waits_for_the_judge_of_its_problem_but_not_for_a_slow_job(monkeyp
     assert Holder(device.share(lambda: 0.1, problem="q")).is_in.wait(SOON_S)
     monkeypatch.setattr(sharing, "_SAME_PROBLEM_S", A_WHILE_S)
     assert same.is_in.wait(SOON_S)
+
+
+def test_a_job_in_a_long_call_keeps_others_out_only_if_it_is_alone():
+    device = SharedDevice(list)
+    with device.share(lambda: 0.1) as share:
+        other = admitted(device, 0.1)
+        assert not share.keep_alone()
+        admitted(device, 0.1).leave()
+        other.leave()
+        assert share.keep_alone()
+        late = kept_out(device, 0.1)
+    assert late.is_in.wait(SOON_S)
+
+
+@pytest.mark.parametrize("has_left", [True, False])
+def test_a_judge_lets_a_job_with_long_kernels_leave_before_it_gives_up(monkeypatch, has_left):
+    wanted, idle = [], iter([False, has_left])
+    monkeypatch.setattr(quiet, "await_idle", lambda *patience_s: next(idle))
+    monkeypatch.setattr(quiet, "_STEP_S", 0)
+    device = quiet.DeviceQuiet(lambda question: wanted.append(question.wanted) or True, on_gpu=True)
+    with contextlib.nullcontext() if has_left else pytest.raises(quiet.Crowded), device.held():
+        pass
+    assert wanted == [True, False, True, False]
 
 
 def test_a_cancelled_job_stops_waiting_for_room():
@@ -264,6 +288,17 @@ def test_on_a_gpu_an_endless_kernel_and_a_hog_spoil_no_other_row(tmp_path):
     assert done.statuses["a_endless"] == "timeout"
     times = [done.rows[name]["time_us"] for name in right]
     assert all(times) and max(times) < 1.2 * min(times), done.rows
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_endless_kernel_costs_its_neighbours_no_second_try(tmp_path):
+    right = {f"right{number}": triton_candidate(in_forward=f"_ = {number}") for number in range(3)}
+    for name, source in (right | {"endless": FIVE["d_endless"]}).items():
+        write_problem(tmp_path, {name: source}, f"{REFERENCE}# {name}\n", name)
+    done = run(tmp_path, "--device", "cuda", "--timeout", "20")
+    assert "kept the GPU busy for 5 s" in done.rows["endless"]["message"]
+    assert all(done.rows[name]["time_us"] for name in right)
+    assert not any("again alone" in log.read_text() for log in tmp_path.rglob("right*.log"))
 
 
 def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_path):

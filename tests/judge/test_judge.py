@@ -134,16 +134,19 @@ def test_weights_are_not_the_same_draws_as_the_inputs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("busy", "waited_s", "stopped"), [(100, 16, True), (100, 14, False), (0, 50, False), (None, 50, False)]
+    ("busy", "waited_s", "stopped"), [(100, 18, True), (100, 17, False), (0, 50, False), (None, 50, False)]
 )
 def test_only_a_call_that_keeps_the_gpu_busy_past_its_share_is_stopped(monkeypatch, busy, waited_s, stopped):
     now = [0.0]
     monkeypatch.setattr(slow_call, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(slow_call, "busy_percent", lambda: busy)
-    watch = slow_call.SlowCallWatch(Settings(timeout=60))
-    now[0] = 55.0  # earlier calls do not count against this one
+    asked = []
+    watch = slow_call.SlowCallWatch(Settings(timeout=60), lambda: asked.append(now[0]))
     with pytest.raises(Finding, match="busy for 15 s") if stopped else contextlib.nullcontext():
-        watch(waited_s)
+        for silent_s in range(waited_s + 1):
+            now[0] = 55.0 + silent_s  # earlier calls do not count against this one
+            watch(silent_s)
+    assert asked == ([57.0] if busy else [])  # and nor does the time before it was alone
 
 
 @pytest.mark.parametrize(("bits", "words"), [(0x01, None), (0x04, "power limit"), (0x40, "heat")])
