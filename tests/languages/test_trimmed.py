@@ -301,6 +301,15 @@ def test_a_flag_that_may_cause_errors_in_the_headers_prevents_trimming(build):
     assert (answer(made), TRIMMED in made.log) == (2, False)
 
 
+def test_a_function_that_is_defined_twice_is_not_built_again(compilers, include, tmp_path):
+    facts = TORCH | {"include_paths": [str(include), str(include.parent / "system")]}
+    sources = [{"name": name, "text": HEAD + "void twice(at::Tag) {}"} for name in ("a.cpp", "b.cpp")]
+    builder = Builder(TOOLCHAIN, facts, compilers, BuildCache(tmp_path, 1), Settings())
+    made = builder.build(make_request("ext", sources, is_python_module=False), "")
+    assert "multiple definition of `twice(at::Tag)" in made.reply.error.message
+    assert TRIMMED in made.log and "whole headers" not in made.log
+
+
 def test_an_undefined_symbol_of_torchs_is_left_to_the_whole_headers(build):
     made = build(HEAD + "int f() { return at::lacking(); }")
     assert "again with the whole headers: torch's libraries lack the symbol _ZN2at7lackingEv" in made.log

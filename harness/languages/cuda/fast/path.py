@@ -28,7 +28,7 @@ _OUR_SYMBOL = re.compile(r"_Z(T[VIS]|GV)?NK?[RO]?(2kg|2at|3c10|5torch|6caffe2|8p
 _NOT_IN_TORCH_EITHER = re.compile(
     r"_ZNK2at10TensorBase\d+\w*?data_ptrI(6__half|7__half2|13__nv_bfloat16|6float\d|x)E"
 )
-_LINK_ERROR = re.compile(r"cannot find -l|multiple definition of .(?!(kg|at|c10|torch|pybind11)::)")
+OWN_LINK_ERROR = re.compile(r"cannot find -l|multiple definition of .(?!(kg|at|c10|torch|pybind11)::)")
 _SYSTEM_LIBRARIES = ("/usr/lib/", "/lib/", "/usr/lib64/")
 
 
@@ -56,7 +56,7 @@ class FastPlan:
                     return f"the stand-in's runtime lacks the symbol {symbol}"
             return None
         if failure.command[-4] != "-c":
-            return None if _LINK_ERROR.search(failure.output) else "linking with the stand-in failed"
+            return None if OWN_LINK_ERROR.search(failure.output) else "linking with the stand-in failed"
         name = failure.command[-3]
         if name not in self.admissions:
             return None  # it reads no torch header, so the stock build runs the same command

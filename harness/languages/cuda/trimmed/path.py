@@ -11,7 +11,7 @@ from typing import Any
 from harness.core.records import digest
 from harness.languages.cuda.fast.flags import check_removed_flags, macros_from_flags
 from harness.languages.cuda.fast.known_names import entry_headers
-from harness.languages.cuda.fast.path import by_nvcc, needed_from_torch, source_flags
+from harness.languages.cuda.fast.path import OWN_LINK_ERROR, by_nvcc, needed_from_torch, source_flags
 from harness.languages.cuda.fast.source import NeedsStock
 from harness.languages.cuda.listing import Listed
 from harness.languages.cuda.recipe import Recipe, torch_libraries
@@ -43,7 +43,8 @@ class TrimmedPlan:
         """Why the whole headers might end differently. compile.py has reviewed a compiler's error."""
         if failure:
             is_torch = failure.command[-4] != "-c" and _TORCH_NAME.search(failure.output)
-            return "linking failed on a name of torch's" if is_torch else None
+            is_in_doubt = is_torch and not OWN_LINK_ERROR.search(failure.output)
+            return "linking failed on a name of torch's" if is_in_doubt else None
         for library in (folder / name for name in self.recipe.products if (folder / name).is_file()):
             needed = needed_from_torch(library)
             missing = needed and needed - _exported(self.library_folder)
