@@ -85,9 +85,12 @@ class JudgedCase:
 
     def speedup(self, module: nn.Module, entry: Entry) -> float:
         """Over the module itself, which may take a fused path, and with all that a call costs the host."""
-        ways = (module.forward, Swap(module, {self.key: entry}))
-        calls = [partial(each, *self._args, **self._kwargs) for each in ways]
-        before, after = best_seconds(calls, torch.device(self.setup.device))
+        swap = Swap(module, {self.key: entry})
+        calls = [partial(each, *self._args, **self._kwargs) for each in (module.forward, swap)]
+        try:
+            before, after = best_seconds(calls, torch.device(self.setup.device))
+        finally:
+            swap.remove()
         return before / after
 
     def _weights(self, module: nn.Module) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ from torch import nn
 from harness.judge.reference import as_real
 from harness.judge.tolerance import BITS
 from harness.model.calls import Unsuitable, signature
+from harness.model.data_watch import DataWatch
 from harness.model.state import holders_in, is_autocast
 from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
@@ -68,6 +69,7 @@ class Swap:
         self._weights = list({id(w): w for entry in entries.values() for w in entry.weights}.values())
         # Torch counts no write to a weight that was made in inference mode.
         self._counted = [each for each in self._weights if not each.is_inference()]
+        self._data = DataWatch(self._weights)
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 
@@ -101,11 +103,12 @@ class Swap:
     def is_current(self) -> bool:
         """Whether the module is in eval mode, with the attributes and weights that it had."""
         try:
-            if self._live != self._saved or self._stamp() != self._stamps:
+            if not self._saved or self._live != self._saved or self._stamp() != self._stamps:
                 return False
         except (RuntimeError, ValueError):  # `!=` has met another tensor or array in place of one
             return False
-        if self._was_trained:  # torch counts no write by batch norm, a fused optimizer or `weight.data`
+        # Torch counts no write by batch norm or a fused optimizer either.
+        if self._data.may_have_written() or self._was_trained or len(self._counted) < len(self._weights):
             if not all(map(torch.equal, map(_checksum, self._weights), self._checksums)):
                 self._saved = []
             self._was_trained = False
@@ -129,6 +132,7 @@ class Swap:
             vars(self.module)["forward"] = self.original
             if not self._was_own:
                 del vars(self.module)["forward"]
+        self._data.close()
         self.entries, self._memory = {}, []  # someone may have wrapped it since, and still call it
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -230,6 +230,36 @@ def test_training_that_torch_does_not_count_as_a_write_is_seen(swapped, is_train
     assert applied.solution_calls == 2
 
 
+def test_a_write_through_data_runs_the_original(swapped):
+    """This is how a LoRA is merged."""
+    model, x, applied = swapped
+    model[0].weight.data += 1
+    row = model[1].weight.data[3]
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert (applied.solution_calls, applied.original_calls) == (1, 1)
+    row += 1
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert applied.solution_calls == 1
+
+
+def test_a_write_to_a_weight_that_was_made_in_inference_mode_runs_the_original(judged, tmp_path):
+    with torch.inference_mode():
+        model, x = judged.model(linears)
+        applied = harness.apply(model, judged.run_with(tmp_path, packed=2), min_speedup=0)
+        model[0].weight.add_(1)
+        torch.testing.assert_close(model(x), by_hand(model, x))
+    assert (applied.solution_calls, applied.original_calls) == (1, 1)
+
+
+def test_a_compiled_model_calls_its_solutions_until_a_weight_changes(swapped):
+    model, x, applied = swapped
+    compiled = torch.compile(lambda x: model(x) + model[1].bias.data, backend="eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), by_hand(model, x) + model[1].bias)
+        model[0].weight.data += 1
+    assert (applied.solution_calls, applied.original_calls) == (3, 1)
+
+
 def test_a_change_inside_an_attribute_and_a_global_hook_run_the_original(judged):
     model, x = judged.model(convolutional)
     model[1].config = SimpleNamespace(sizes=[2])
@@ -300,8 +330,9 @@ def test_a_shape_of_set_or_of_a_sweep_is_served(judged, tmp_path, options):
 
 def test_a_solution_that_holds_a_weight_shares_its_memory(judged, tmp_path):
     model, x = judged.model(linears)
+    unwatched = model[0].weight.data
     applied = harness.apply(model, judged.run_with(tmp_path, same=2), min_speedup=0)
-    model[0].weight.data.mul_(2)
+    unwatched.mul_(2)
     torch.testing.assert_close(model(x), by_hand(model, x))
     assert applied.solution_calls == 2
 
