@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 
 from harness.core.definitions import Solution
 from harness.core.errors import UsageError
-from harness.core.result import Finding, Status
 from harness.core.text import MAX_SOURCE_BYTES, read_text, shown
 from harness.formats.base import Code, Format, Sample
 from harness.formats.generated import checked, files_below, parse_json
@@ -32,12 +31,8 @@ class _SolutionJson(Format):
             return None
         solution = _read(path)
         spec, sources = solution.spec, _files(solution, path)
-        if not spec.entry_point.split("::")[0].endswith(".py") and (spec.binding or spec.language) not in (
-            None,
-            "torch",
-        ):
-            message = 'it is bound through TVM-FFI, and only `"binding": "torch"` can be built'
-            raise Finding(Status.SKIPPED, "unmet_need", message, phase="import")
+        # FlashInfer Trace names a language, and binds through TVM-FFI unless it is told otherwise.
+        is_for_torch = (spec.binding or spec.language) in (None, "torch")
         flags = (options := spec.compile_options) and {
             "extra_cflags": [each for each in options.cflags if each != _OLD_STANDARD],
             "extra_cuda_cflags": [each for each in options.cuda_cflags if each != _OLD_STANDARD],
@@ -48,7 +43,7 @@ class _SolutionJson(Format):
                 sources=sources,
                 entry_point=spec.entry_point,
                 takes_destinations=spec.destination_passing_style,
-                flags=flags or {},
+                flags=(flags or {}) if is_for_torch else None,
             )
         )
 

@@ -183,7 +183,6 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "timer.py": "import torch\ntorch.cuda.Event.elapsed_time = None\nrun = lambda x, by: x / by\n",
         "on_gpu.py": "def run(x, divisor):\n    return x.cuda() / divisor\n",
         "escapes.json": solution({"../main.py": "go = 1"}, "../main.py::go"),
-        "tvm.json": solution({"main.cu": ""}, "main.cu::go", language="cuda"),
     }
     write(tmp_path, {"_beside.py": "def go(x, divisor, y):\n    y.copy_(x / divisor)\n"})
     rows = judged(write(tmp_path, files), "check", "third", *list(files)[2:], "--device", device)
@@ -197,8 +196,50 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "timer": ("torch_only", "incorrect"),
         "on_gpu": ("skipped", None) if device == "cpu" else ("torch_only", "correct"),
         "escapes": ("compile_error", "not_compiled"),
-        "tvm": ("skipped", None),
     }
+
+
+TVM_FFI = """\
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+__global__ void divide(const float* x, float divisor, float* y) {
+  y[threadIdx.x] = x[threadIdx.x] / divisor * float(half(TIMES) * half(1));
+}
+#endif
+void go(tvm::ffi::TensorView x, double divisor, tvm::ffi::TensorView y) {
+  auto in = static_cast<float*>(x.data_ptr()), out = static_cast<float*>(y.data_ptr());
+#ifdef __CUDACC__
+  auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, x.device().device_id));
+  divide<<<1, x.size(0), 0, stream>>>(in, divisor, out);
+#else
+  for (int i = 0; i < x.size(0); ++i) out[i] = in[i] / float(divisor) * TIMES;
+#endif
+}
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(go, go);
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.nvcc
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_solution_that_is_bound_through_tvm_ffi(tmp_path, device):
+    pytest.importorskip("tvm_ffi")
+
+    def bound(times, name="main.cpp" if device == "cpu" else "main.cu"):
+        return solution({name: TVM_FFI.replace("TIMES", times)}, f"{name}::go", language="cuda")
+
+    files = {"third/definition.json": DEFINITION, "third/workload.jsonl": WORKLOAD}
+    files |= {"right.json": bound("1"), "wrong.json": bound("2"), "kernel.json": bound("1", "main.cu")}
+    rows = judged(write(tmp_path, files), "check", "third", *list(files)[2:], "--device", device)
+    assert (verdicts(rows)["right"], verdicts(rows)["wrong"]) == (("pass", "correct"), ("incorrect",) * 2)
+    kernel = rows["third", "kernel", "2"]
+    if device == "cpu":  # a toolkit without stubs compiles it, but cannot link the driver
+        assert kernel["status"] == "built" or "-lcuda:" in kernel["message"]
+    else:
+        assert kernel["status"] == "pass"
 
 
 @pytest.mark.slow

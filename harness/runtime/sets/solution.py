@@ -12,7 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch.utils import cpp_extension
+
 from harness.core.result import Finding, Status
+from harness.runtime.sets import tvm_binding
 from harness.runtime.sets.convention import Function
 
 _PACKAGE = "kernelgauge_solution"
@@ -34,9 +37,9 @@ def load(
     sources: Mapping[str, str],
     entry_point: str,
     takes_destinations: bool,
-    flags: Mapping[str, list[str]],
+    flags: Mapping[str, list[str]] | None,
 ) -> EntryPoint:
-    """The format has checked the paths. `flags` are keyword arguments of torch's `load`.
+    """The format has checked the paths. `flags` are keyword arguments of torch's `load`, or None for TVM-FFI.
 
     An empty source is read from beside the JSON at `origin`. That is done here, where confinement applies.
     """
@@ -48,8 +51,9 @@ def load(
         else:
             (folder / name).write_text(text, encoding="utf-8")
     file, function = entry_point.split("::")
-    module = _import(folder, file) if file.endswith(".py") else _build(folder, list(sources), flags)
-    return EntryPoint(getattr(module, function), takes_destinations)
+    if file.endswith(".py"):
+        return EntryPoint(getattr(_import(folder, file), function), takes_destinations)
+    return EntryPoint(_build(folder, list(sources), function, flags), takes_destinations)
 
 
 def _import(folder: Path, file: str) -> ModuleType:
@@ -60,19 +64,16 @@ def _import(folder: Path, file: str) -> ModuleType:
     return importlib.import_module(".".join([_PACKAGE, *Path(file).with_suffix("").parts]))
 
 
-def _build(folder: Path, names: list[str], flags: Mapping[str, Any]) -> Any:
-    from torch.utils import cpp_extension
-
+def _build(folder: Path, names: list[str], function: str, flags: Mapping[str, Any] | None) -> Any:
     cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))
-    headers = [
-        folder,
-        *(path for path in (cutlass / "include", cutlass / "tools/util/include") if path.is_dir()),
-    ]
+    folders = (folder, cutlass / "include", cutlass / "tools/util/include")
+    headers = [str(path) for path in folders if path.is_dir()]
     sources = [str(folder / name) for name in names if name.endswith(_COMPILED)]
     try:
-        return cpp_extension.load(
-            "benchmark_kernel", sources, extra_include_paths=list(map(str, headers)), **flags
-        )
+        if flags is None:
+            return tvm_binding.build(sources, headers, function)
+        module = cpp_extension.load("benchmark_kernel", sources, extra_include_paths=headers, **flags)
+        return getattr(module, function)
     except RuntimeError as error:
         if (cutlass / "include").is_dir() or not _LACKS_CUTLASS.search(str(error)):
             raise
