@@ -1,6 +1,7 @@
 """What the benchmark scripts share. Importing it puts the checkout on sys.path."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -83,6 +84,7 @@ def begin(args: argparse.Namespace) -> tuple[Path, Deadline]:
     """The folder to work in, and the time to stop."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are stopped too
     os.environ["KERNELGAUGE_NO_DAEMON"] = "1"  # so that each run pays for its start, and leaves nothing
+    compileall.compile_dir(ROOT / "harness", quiet=2)  # as pip does
     work: Path = (args.work or Path(tempfile.mkdtemp(prefix="kernelgauge-benchmark-"))).resolve()
     work.mkdir(parents=True, exist_ok=True)
     print(f"Working in {work}", flush=True)

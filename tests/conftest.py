@@ -1,5 +1,6 @@
 """Skips what this machine cannot run, and keeps tests away from the user's build cache and daemons."""
 
+import compileall
 import functools
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import pytest
 
 from harness.system import daemon
 from harness.system.gpus import visible_gpus
+from harness.system.paths import PACKAGE
 from harness.system.processes import ForkServer
 from harness.system.toolchain import NO_NVCC, find_toolchain
 
@@ -38,6 +40,8 @@ def pytest_configure(config: pytest.Config) -> None:
     # Tests share the cores, so threads that spin would only hold up other tests and blur their clocks.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
+        # Where Python may write no bytecode, each of hundreds of commands would compile the package anew.
+        compileall.compile_dir(PACKAGE, quiet=2)
         os.environ["XDG_RUNTIME_DIR"] = folder = tempfile.mkdtemp(prefix="kernelgauge-tests-")
         config.add_cleanup(functools.partial(shutil.rmtree, folder))
         config.add_cleanup(daemon.stop)

@@ -287,7 +287,10 @@ def test_a_helper_module_counts_as_part_of_its_solution(tmp_path: Path) -> None:
 
 
 @pytest.mark.slow
-def test_any_problem_has_a_compiled_and_a_scripted_baseline(tmp_path):
+def test_any_problem_has_a_compiled_and_a_scripted_baseline(tmp_path, monkeypatch):
+    # Inductor would spend most of the time on trying instruction sets, and on headers that it uses once.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     write_problem(tmp_path, {"broken": "oops ="})
     done = run(tmp_path, "--device", "cpu", "--baseline", "compile", "--baseline", "jit", "--timeout", "600")
     for name in ("baseline:compile", "baseline:jit"):
