@@ -18,6 +18,7 @@ from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
 
 ALIGNMENT = 16  # of the widest load. The judge's inputs all have it
+_ODD, _SUMMED_AT_ONCE = 0x2545F4914F6CDD1D, 2**22
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -53,9 +54,12 @@ def inner_hooks(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def _checksum(weight: torch.Tensor) -> torch.Tensor:
-    """The sum of each row's bits. It wraps around, and so loses no small change."""
+    """A number for each row, which changes with any value in it and with their order."""
     values: torch.Tensor = torch.atleast_2d(as_real(weight.detach())).flatten(1)
-    return values.view(bits := BITS[values.itemsize]).sum(1, dtype=bits)
+    factors = (2 * torch.arange(values.shape[1], device=values.device) + 1) * _ODD
+    parts = values.view(BITS[values.itemsize]).split(max(_SUMMED_AT_ONCE // max(len(factors), 1), 1))
+    # A sum wraps around, so changes to the high bits alone would cancel.
+    return torch.cat([((bits ^ (bits >> 29)) * factors).sum(1) for bits in map(torch.Tensor.long, parts)])
 
 
 class Swap:

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import harness
 from harness import Result
+from harness.model.swap import Entry, Swap
 from harness.results.reads_file import HEADER, row_id
 
 pytestmark = pytest.mark.slow
@@ -234,12 +235,29 @@ def test_a_write_through_data_runs_the_original(swapped):
     """This is how a LoRA is merged."""
     model, x, applied = swapped
     model[0].weight.data += 1
-    row = model[1].weight.data[3]
+    row = model[1].weight.data.detach()[3]
     torch.testing.assert_close(model(x), by_hand(model, x))
     assert (applied.solution_calls, applied.original_calls) == (1, 1)
     row += 1
     torch.testing.assert_close(model(x), by_hand(model, x))
     assert applied.solution_calls == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("change", [lambda w: w * 2, torch.neg, lambda w: w.flip(1), lambda w: w.flip(0)])
+def test_a_change_that_a_plain_sum_would_miss_is_seen(dtype, change):
+    layer = nn.Linear(4096, 4, dtype=dtype).eval()
+    swap = Swap(layer, {None: Entry(layer, [layer.weight], {})})
+    layer.weight.data.add_(0)
+    assert swap.is_current()
+    layer.weight.data.copy_(change(layer.weight))
+    assert not swap.is_current()
+
+
+def test_a_watched_weight_can_be_swapped(swapped):
+    model, x, _ = swapped
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight * 2))
+    torch.testing.assert_close(model(x), by_hand(model, x))
 
 
 def test_a_write_to_a_weight_that_was_made_in_inference_mode_runs_the_original(judged, tmp_path):
