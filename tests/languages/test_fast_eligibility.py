@@ -196,15 +196,23 @@ def test_the_sources_own_error_needs_no_stock_build(refusing, body):
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize(
-    ("body", "path"), [("x.no_such_method();", "fast"), ("missing();", "fast"), ("x.grad_fn();", "stock")]
+    ("body", "path"),
+    [
+        ("x.no_such_method();", "fast"),
+        ("missing();", "fast"),
+        ('AT_DISPATCH_FLOATING_TYPES(\n  x.type(), "f", ([&] {\n    int n = 0;\n  }));', "fast"),
+        ("x.grad_fn();", "stock"),
+    ],
 )
 @pytest.mark.slow
 def test_nvccs_errors_are_told_apart_too(refusing, body, path):
-    code = f"#include <torch/types.h>\nvoid f(at::Tensor x) {{ {body} }}"
+    code = f"#include <torch/types.h>\n#include <ATen/Dispatch.h>\nvoid f(at::Tensor x) {{ {body} }}"
     assert refusing.build(request(code, "cuda.cu"), "").path == path
 
 
-@pytest.mark.parametrize("body", ["x.grad_fn();", "x.key_set();", "x.options().computeDispatchKey();"])
+@pytest.mark.parametrize(
+    "body", ["x.grad_fn();", "x.key_set();", "x.options().computeDispatchKey();", "c10::toString(x.type());"]
+)
 @pytest.mark.slow
 def test_a_gap_falls_back_and_the_decision_is_cached(refusing, body):
     wanted = request(HEAD + f"void f(at::Tensor x) {{ {body} }}")

@@ -36,13 +36,14 @@ _WHATEVER_THE_TYPES = re.compile(
     r"|unrecognized token|invalid preprocessing directive|extended character"
     r'|"\w+" has already been declared in the current scope|identifier "\w+" is undefined in device code'
     r'|calling a __host__ function\("at::Tensor'
-    # A tensor converts to no pointer or number, and AT_DISPATCH has stopped taking x.type().
+    # A tensor converts to no pointer or number.
     r'|no suitable conversion function from "(const )?at::Tensor" to "[\w *]+" exists'
     rf'|cannot convert "(const )?at::Tensor" to "{_NUMBER}\*?"'
     rf'|no match for "operator[-+*/]?=" \(operand types are "{_NUMBER}" and "(const )?at::Tensor"\)'
-    r'|(no suitable conversion function from|cannot convert) "(const )?at::DeprecatedTypeProperties" to'
-    r' "c10::ScalarType"'
 )
+# AT_DISPATCH has stopped taking x.type(). Some functions still take it, in forms that the stand-in lacks.
+_OLD_TYPE = re.compile(r'.* "(const )?at::DeprecatedTypeProperties" to "c10::ScalarType"')
+_DISPATCH_ON_TYPE = re.compile(r"\bAT_DISPATCH\w*\s*\([^{};]*?\.type\(\)\s*,")
 _ABOUT_A_CALL = re.compile(r"argument|no instance|no matching|overload|ambiguous")
 # The stand-in has every form of these, so a call's error is not about them.
 _COMPLETE = {
@@ -77,6 +78,8 @@ def doubt_error(output: str, admission: Admission, text: str) -> str | None:
         following = itertools.takewhile(lambda line: not _ERROR.match(line), lines[at + 1 :])
         details = "\n".join(filter(_DETAIL.match, following))
         statement = _statement(text, int(error["line"] or error["at"]))
+        if _OLD_TYPE.match(error["text"]) and "AT_DISPATCH" in statement and _DISPATCH_ON_TYPE.search(text):
+            return None
         if text and _is_own(error["text"], details, statement, admission):
             return None
     return f"this error may be due to the stand-in: {lines[at][:300]}"
