@@ -138,7 +138,7 @@ class Build(Struct):
     entry_point: Annotated[str, Meta(pattern=r"^[^:]+::\w+\Z")]
     language: str | None = None
     destination_passing_style: bool = True
-    binding: str | None = None
+    binding: Literal["torch", "tvm-ffi"] | None = None
     compile_options: Flags | None = None
 
 

@@ -15,7 +15,7 @@ _OLD_STANDARD = "-std=c++17"
 # One line, since a row's `line` would be taken for one of the JSON.
 _STUB = (
     "from harness.runtime.sets.solution import load; "
-    "run = load(__file__, {sources!r}, {entry_point!r}, {takes_destinations!r}, {flags!r})\n"
+    "run = load(__file__, {sources!r}, {entry_point!r}, {takes_destinations!r}, {flags!r}, {for_torch})\n"
 )
 
 
@@ -32,7 +32,7 @@ class _SolutionJson(Format):
         solution = _read(path)
         spec, sources = solution.spec, _files(solution, path)
         # FlashInfer Trace names a language, and binds through TVM-FFI unless it is told otherwise.
-        is_for_torch = (spec.binding or spec.language) in (None, "torch")
+        for_torch = (spec.binding or spec.language) in (None, "torch")
         flags = (options := spec.compile_options) and {
             "extra_cflags": [each for each in options.cflags if each != _OLD_STANDARD],
             "extra_cuda_cflags": [each for each in options.cuda_cflags if each != _OLD_STANDARD],
@@ -43,7 +43,8 @@ class _SolutionJson(Format):
                 sources=sources,
                 entry_point=spec.entry_point,
                 takes_destinations=spec.destination_passing_style,
-                flags=(flags or {}) if is_for_torch else None,
+                flags=flags or {},
+                for_torch=for_torch,
             )
         )
 

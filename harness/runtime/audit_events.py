@@ -18,6 +18,7 @@ _EVENTS = frozenset(
     {"open", "import", "ctypes.dlopen", "os.listdir", "os.scandir", "subprocess.Popen", "os.system"}
 )
 _HOOKS = (__name__, "harness.worker.import_watch")  # they stand between a call and its event
+_ASKS_NOTHING = "/libtvm_ffi.so"  # about the GPU, unlike other libraries
 # A run records the versions that these belong to, and their modules are thousands.
 _VERSIONED = ("torch", "torchgen", "functorch", "sympy", "mpmath", "numpy", "networkx", "harness")
 
@@ -77,7 +78,7 @@ class Log:
         elif event == "import":  # has a file only for an extension module
             self._note(arguments[1])
         elif event == "ctypes.dlopen":
-            self.left_python |= self._is_users_call()
+            self.left_python |= self._is_users_call() and not str(arguments[0]).endswith(_ASKS_NOTHING)
             self._note(arguments[0])
         elif event in ("os.listdir", "os.scandir"):
             # Imports list whole folders, to which other solutions are added.

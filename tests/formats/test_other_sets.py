@@ -233,8 +233,10 @@ def test_a_solution_that_is_bound_through_tvm_ffi(tmp_path, device):
 
     files = {"third/definition.json": DEFINITION, "third/workload.jsonl": WORKLOAD}
     files |= {"right.json": bound("1"), "wrong.json": bound("2"), "kernel.json": bound("1", "main.cu")}
+    files["broken.json"] = bound("undeclared")
     rows = judged(write(tmp_path, files), "check", "third", *list(files)[2:], "--device", device)
     assert (verdicts(rows)["right"], verdicts(rows)["wrong"]) == (("pass", "correct"), ("incorrect",) * 2)
+    assert verdicts(rows)["broken"] == ("compile_error", "not_compiled")
     kernel = rows["third", "kernel", "2"]
     if device == "cpu":  # a toolkit without stubs compiles it, but cannot link the driver
         assert kernel["status"] == "built" or "-lcuda:" in kernel["message"]

@@ -37,9 +37,10 @@ def load(
     sources: Mapping[str, str],
     entry_point: str,
     takes_destinations: bool,
-    flags: Mapping[str, list[str]] | None,
+    flags: Mapping[str, list[str]],
+    for_torch: bool,
 ) -> EntryPoint:
-    """The format has checked the paths. `flags` are keyword arguments of torch's `load`, or None for TVM-FFI.
+    """The format has checked the paths. `flags` are keyword arguments of torch's `load`.
 
     An empty source is read from beside the JSON at `origin`. That is done here, where confinement applies.
     """
@@ -53,7 +54,7 @@ def load(
     file, function = entry_point.split("::")
     if file.endswith(".py"):
         return EntryPoint(getattr(_import(folder, file), function), takes_destinations)
-    return EntryPoint(_build(folder, list(sources), function, flags), takes_destinations)
+    return EntryPoint(_build(folder, list(sources), function, flags, for_torch), takes_destinations)
 
 
 def _import(folder: Path, file: str) -> ModuleType:
@@ -64,14 +65,14 @@ def _import(folder: Path, file: str) -> ModuleType:
     return importlib.import_module(".".join([_PACKAGE, *Path(file).with_suffix("").parts]))
 
 
-def _build(folder: Path, names: list[str], function: str, flags: Mapping[str, Any] | None) -> Any:
+def _build(folder: Path, names: list[str], function: str, flags: Mapping[str, Any], for_torch: bool) -> Any:
     cutlass = Path(os.environ.get("CUTLASS_DIR", "/usr/local/cutlass"))
     folders = (folder, cutlass / "include", cutlass / "tools/util/include")
     headers = [str(path) for path in folders if path.is_dir()]
     sources = [str(folder / name) for name in names if name.endswith(_COMPILED)]
     try:
-        if flags is None:
-            return tvm_binding.build(sources, headers, function)
+        if not for_torch:
+            return tvm_binding.build(sources, headers, function, flags)
         module = cpp_extension.load("benchmark_kernel", sources, extra_include_paths=headers, **flags)
         return getattr(module, function)
     except RuntimeError as error:

@@ -1,6 +1,7 @@
 """Builds sources that export their function through TVM-FFI, with the flags of FlashInfer's own harness."""
 
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,7 @@ PyMODINIT_FUNC PyInit_tvm_kernel() { return PyModuleDef_Init(&definition); }
 """
 
 
-def build(sources: list[str], headers: list[str], function: str) -> Function:
+def build(sources: list[str], headers: list[str], function: str, flags: Mapping[str, list[str]]) -> Function:
     import tvm_ffi
 
     (module := Path(tempfile.mkdtemp(), "kernelgauge_module.cpp")).write_text(_MODULE)
@@ -33,9 +34,9 @@ def build(sources: list[str], headers: list[str], function: str) -> Function:
     extension = cpp_extension.load(
         "tvm_kernel",
         [*sources, str(module)],
-        extra_cflags=_FLAGS,
-        extra_cuda_cflags=[*_FLAGS, *undone],
-        extra_ldflags=libraries,
+        extra_cflags=[*_FLAGS, *flags.get("extra_cflags", [])],
+        extra_cuda_cflags=[*_FLAGS, *undone, *flags.get("extra_cuda_cflags", [])],
+        extra_ldflags=[*libraries, *flags.get("extra_ldflags", [])],
         extra_include_paths=[*headers, *tvm_ffi.libinfo.include_paths()],
     )
     library = getattr(extension, "__file__", None)  # a dry run's has none
