@@ -8,6 +8,7 @@ import pytest
 from scenarios import run, torch_candidate, triton_candidate, write_problem
 
 from harness.languages import LANGUAGES
+from harness.languages.triton import ahead
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +88,11 @@ def test_the_functions_that_count_as_compiling_exist(language):
     for name in language.compile_functions:
         module, function = name.split(":")
         assert f"def {function}(" in inspect.getsource(importlib.import_module(module))
+
+
+def test_the_compilers_hash_is_tritons_own_wherever_it_is_taken(monkeypatch):
+    from triton.runtime.cache import triton_key
+
+    monkeypatch.setattr(ahead, "_known", {})
+    ahead.hash_compiler_apart()
+    assert ahead._known["triton_key"]() == triton_key()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,9 @@ from harness.core.lines import as_in_ptx
 from harness.runtime.fake_gpu import SHARED_KIB, device_properties, note_guess, patched
 
 _MOST_THREADS = 8  # other candidates are built meanwhile, and each compile takes memory
+_PRINT_KEY = "from triton.runtime.cache import triton_key; print(triton_key(), end='')"
+
+_known: dict[str, Callable[[], str]] = {}  # in place of functions of triton.runtime.cache
 
 
 @functools.cache
@@ -38,6 +42,12 @@ def warm_compiler() -> None:
         backend.hash()  # runs ptxas for its version
         backend.parse_options({}).hash()  # hashes libdevice
     native_specialize_impl(backend, torch.empty(1), False, True, True)  # imports Gluon
+
+
+def hash_compiler_apart() -> None:
+    """For a process that must not import Triton. Each dry run would take half a second over it."""
+    key = subprocess.check_output([sys.executable, "-P", "-c", _PRINT_KEY], text=True)
+    _known["triton_key"] = lambda: key
 
 
 def warm_driver() -> None:
@@ -123,13 +133,14 @@ class AbsentGpu:
 @contextlib.contextmanager
 def precompile(gpu: AbsentGpu) -> Iterator[None]:
     """Inside, a launch only compiles, into TRITON_CACHE_DIR; an autotuned one for every config."""
-    from triton.runtime import Autotuner, driver
+    from triton.runtime import Autotuner, cache, driver
 
     def compile_only(launch: Callable[[], None], **_: Any) -> list[float]:
         launch()
         return [0.0] * 3
 
     accept_any_path()
+    vars(cache).update(_known)
     tuning = untimed(compile_only) | {"run": _compiling_side_by_side(Autotuner.run)}
     with patched(driver, _active=gpu), patched(Autotuner, **tuning), _without_dynamo():
         try:

@@ -22,8 +22,10 @@ class TritonHooks(Hooks):
 
     def warm_up(self, on_gpu: bool, is_expected: bool) -> None:
         os.environ.pop("TRITON_INTERPRET", None)
-        steps = (ahead.accept_any_path, *((ahead.warm_compiler, ahead.warm_driver) if is_expected else ()))
-        for step in steps if on_gpu else ():
+        steps: list[Callable[[], None]] = [ahead.accept_any_path] if on_gpu else []
+        if is_expected:
+            steps += [ahead.warm_compiler, ahead.warm_driver] if on_gpu else [ahead.hash_compiler_apart]
+        for step in steps:
             # What fails here fails again in a worker, where it has a log.
             with contextlib.suppress(Exception):
                 step()
