@@ -80,17 +80,20 @@ class Applied:
         return table(["problem", "case", "solution", "judged", "here", "modules"], rows, notes)
 
 
-def apply(model: nn.Module, run: str | os.PathLike[str], *, min_speedup: float = 1.0) -> Applied:
+def apply(
+    model: nn.Module, run: str | os.PathLike[str], *, min_speedup: float = 1.0, frozen: bool = False
+) -> Applied:
     """Replaces modules with the fastest solutions that passed in `run`, and prints what it did.
 
     `run` is a run's folder, or a workspace for its newest run. A call that was not judged runs the original.
     The solutions run in this process, unconfined. Raises UsageError if one has changed since its verdict.
+    `frozen` promises that the weights will not change, so no call has to look at their values.
     """
     require_model(model, "apply")
     if not isinstance(min_speedup, int | float) or not min_speedup >= 0:
         raise UsageError(f"min_speedup cannot be {min_speedup!r}.", "Give a number from 0 up.")
     verdicts = Verdicts(run)
-    plan = _Plan(model, min_speedup)
+    plan = _Plan(model, min_speedup, frozen)
     cases = [[(row, verdicts.current(row)) for row in rows] for rows in plan.ranked(verdicts)]
     with borrowed(model), cached_builds(verdicts.workspace.settings):
         as_original(model)
@@ -111,10 +114,11 @@ def apply(model: nn.Module, run: str | os.PathLike[str], *, min_speedup: float =
 class _Plan:
     """Works out what to replace, and changes nothing."""
 
-    def __init__(self, model: nn.Module, min_speedup: float) -> None:
+    def __init__(self, model: nn.Module, min_speedup: float, frozen: bool) -> None:
         self.left: dict[str, str] = {}
         self._paths = {module: path for path, module in model.named_modules()}
         self._min_speedup = min_speedup
+        self._frozen = frozen
         self._files: dict[str | None, CandidateModule] = {}
         self._chosen: list[tuple[Replacement, JudgedCase, dict[nn.Module, Entry]]] = []
 
@@ -195,7 +199,11 @@ class _Plan:
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            return {module: case.build(module, model_class) for module in modules}
+            if self._frozen:
+                built = ((module, case.build(module, model_class, follows=False)) for module in modules)
+                return {module: replace(entry, may_go_stale=False) for module, entry in built}
+            follows = case.follows_weights(modules[0], model_class)
+            return {module: case.build(module, model_class, follows) for module in modules}
 
     def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
         """As the model will call them, with the process's own modules and switches."""
@@ -208,7 +216,10 @@ class _Plan:
         if switch := min(set(switches.moved()) ^ set(moved), default=None):
             raise Unsuitable(f"each call sets {switch} for the whole program; put it back after the call")
         if (here := case.speedup(*next(iter(entries.items())))) < self._min_speedup:
-            raise Unsuitable(f"its speedup over the module itself is {here:.2f}x")
+            reason = f"its speedup over the module itself is {here:.2f}x"
+            if any(entry.may_go_stale and entry.weights for entry in entries.values()):
+                reason += ", with the weights checked in each call; frozen=True leaves that out"
+            raise Unsuitable(reason)
         found = Replacement(row.problem, row.case, row.solution, (), row.speedup or 0, here)
         self._chosen.append((found, case, entries))
 

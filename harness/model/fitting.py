@@ -15,7 +15,7 @@ from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of
 from harness.model.trace import trace
 from harness.runtime.models import Setup
 from harness.runtime.torch_private import storage_address
-from harness.runtime.trees import flatten, map_tensors, with_leaves
+from harness.runtime.trees import flatten, map_tensors, tensors_in, with_leaves
 from harness.worker.watching import is_plain
 from harness.worker.weights import assign, assigned_on_creation
 
@@ -60,21 +60,44 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._names = list(found.weights)
 
-    def build(self, module: nn.Module, model_class: Any) -> Entry:
+    def build(self, module: nn.Module, model_class: Any, follows: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         weights = self._weights(module)
         fixed = {at: self._inputs[at] for at in self._record["fixed_inputs"]}
         expected = module.forward(*self._args, **self._kwargs)
         for by_name in ({}, dict(zip(self._names, weights, strict=True))):
-            copies = [each.detach().clone() for each in weights]  # a constructor may write into them
-            with assigned_on_creation(model_class, by_name):
-                given: Any = SimpleNamespace(get_init_inputs=partial(list, copies))
-                solution = self.setup.make_model(given, model_class)
-            assign(tensors_of(solution) if isinstance(solution, nn.Module) else {}, by_name)
-            if self._agree(output := solution(*self._inputs), expected):
-                _share_memory(solution, copies, weights)  # only now, since a first call may write into them
-                return Entry(solution, weights, fixed, _template(output, expected))
+            solution, output = self._construct(model_class, weights, by_name)
+            if self._agree(output, expected):
+                is_shared = not (by_name or any(each.data_ptr() % ALIGNMENT for each in weights))
+                return Entry(
+                    solution, weights, fixed, _template(output, expected), not (follows and is_shared)
+                )
         raise Unsuitable("it does not give the module's output with the module's weights")
+
+    def follows_weights(self, module: nn.Module, model_class: Any) -> bool:
+        """Whether after a write that torch does not count, it gives just what a new instance gives."""
+        weights = [each.detach().clone() for each in self._weights(module)]
+        if not all(map(torch.is_floating_point, weights)):  # indices and masks cannot safely be changed
+            return False
+        solution, _ = self._construct(model_class, weights, {})
+        for weight in weights:
+            weight.data.copy_(weight.double() * 1.25 + 2**-5)
+        after = [each.clone() for each in tensors_in(solution(*self._inputs))]
+        fresh = tensors_in(self._construct(model_class, weights, {})[1])
+        return all(torch.equal(*pair) for pair in zip(after, fresh, strict=True))
+
+    def _construct(
+        self, model_class: Any, weights: list[torch.Tensor], by_name: dict[str, torch.Tensor]
+    ) -> tuple[Any, Any]:
+        """A solution, and its first output."""
+        copies = [each.detach().clone() for each in weights]  # a constructor may write into them
+        with assigned_on_creation(model_class, by_name):
+            given: Any = SimpleNamespace(get_init_inputs=partial(list, copies))
+            solution = self.setup.make_model(given, model_class)
+        assign(tensors_of(solution) if isinstance(solution, nn.Module) else {}, by_name)
+        output = solution(*self._inputs)
+        _share_memory(solution, copies, weights)  # only now, since a first call may write into them
+        return solution, output
 
     def are_right(self, entries: dict[nn.Module, Entry]) -> bool:
         """A solution that keeps weights in a global is right only for the module that came last."""
@@ -85,12 +108,9 @@ class JudgedCase:
 
     def speedup(self, module: nn.Module, entry: Entry) -> float:
         """Over the module itself, which may take a fused path, and with all that a call costs the host."""
-        swap = Swap(module, {self.key: entry})
-        calls = [partial(each, *self._args, **self._kwargs) for each in (module.forward, swap)]
-        try:
-            before, after = best_seconds(calls, torch.device(self.setup.device))
-        finally:
-            swap.remove()
+        ways = (module.forward, Swap(module, {self.key: entry}))
+        calls = [partial(each, *self._args, **self._kwargs) for each in ways]
+        before, after = best_seconds(calls, torch.device(self.setup.device))
         return before / after
 
     def _weights(self, module: nn.Module) -> list[torch.Tensor]:

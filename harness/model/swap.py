@@ -12,7 +12,6 @@ from torch import nn
 from harness.judge.reference import as_real
 from harness.judge.tolerance import BITS
 from harness.model.calls import Unsuitable, signature
-from harness.model.data_watch import DataWatch
 from harness.model.state import holders_in, is_autocast
 from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
@@ -31,6 +30,7 @@ class Entry:
     weights: list[torch.Tensor]  # the module's
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
     template: Any = None  # the original's output, where the solution's has other containers or strides
+    may_go_stale: bool = True  # it may hold something that was made from the weights
 
     def __call__(self, inputs: list[torch.Tensor]) -> Any:
         output = self.solution(*inputs)
@@ -73,20 +73,21 @@ class Swap:
         self._weights = list({id(w): w for entry in entries.values() for w in entry.weights}.values())
         # Torch counts no write to a weight that was made in inference mode.
         self._counted = [each for each in self._weights if not each.is_inference()]
-        self._data = DataWatch(self._weights)
+        self._stamps = self._stamp()
+        self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
+        # Nor does it count one through `.data` or NumPy, or by a fused optimizer. Only the values show those.
+        may_go_stale = any(entry.may_go_stale for entry in entries.values())
+        self._checksums = [(each, _checksum(each)) for each in self._weights if may_go_stale]
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 
     def watch(self) -> None:
-        """Notes what the solutions were made from."""
-        self._modules = modules = [vars(each) for each in self.module.modules()]
+        """Notes the attributes that the solutions were made for."""
+        modules = [vars(each) for each in self.module.modules()]
         tables = [each[name] for each in modules for name in _TABLES] + inner_hooks(self.module)
         tables += {id(each): each for inner in self.module.modules() for each in holders_in(inner)}.values()
         self._live = [*modules, *tables]
         self._saved = [*(each | {"training": False} for each in modules), *map(copy.copy, tables)]
-        self._checksums, self._was_trained = list(map(_checksum, self._weights)), False
-        self._stamps = self._stamp()
-        self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs: list[torch.Tensor] = []
@@ -96,7 +97,6 @@ class Swap:
             entry = None
         if entry is None or not self._may_call(entry, inputs):
             self.original_calls += 1
-            self._was_trained |= _needs_gradient(self._weights) or any(m["training"] for m in self._modules)
             return self.original(*args, **kwargs)
         self.solution_calls += 1
         if torch.is_grad_enabled():
@@ -107,15 +107,12 @@ class Swap:
     def is_current(self) -> bool:
         """Whether the module is in eval mode, with the attributes and weights that it had."""
         try:
-            if not self._saved or self._live != self._saved or self._stamp() != self._stamps:
+            if self._live != self._saved or self._stamp() != self._stamps:
                 return False
         except (RuntimeError, ValueError):  # `!=` has met another tensor or array in place of one
             return False
-        # Torch counts no write by batch norm or a fused optimizer either.
-        if self._data.may_have_written() or self._was_trained or len(self._counted) < len(self._weights):
-            if not all(map(torch.equal, map(_checksum, self._weights), self._checksums)):
-                self._saved = []
-            self._was_trained = False
+        if not all(torch.equal(_checksum(weight), known) for weight, known in self._checksums):
+            self._saved = []
         return bool(self._saved)
 
     def _may_call(self, entry: Entry, inputs: list[torch.Tensor]) -> bool:
@@ -136,7 +133,6 @@ class Swap:
             vars(self.module)["forward"] = self.original
             if not self._was_own:
                 del vars(self.module)["forward"]
-        self._data.close()
         self.entries, self._memory = {}, []  # someone may have wrapped it since, and still call it
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import harness
 from harness import Result
-from harness.model.swap import Entry, Swap
+from harness.model import swap
 from harness.results.reads_file import HEADER, row_id
 
 pytestmark = pytest.mark.slow
@@ -243,18 +243,50 @@ def test_a_write_through_data_runs_the_original(swapped):
     assert applied.solution_calls == 1
 
 
+@pytest.mark.parametrize(("solution", "calls"), [("packed", 1), ("same", 2)])
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda layer: layer.state_dict()["weight"].data,
+        lambda layer: layer.weight[0].data,
+        lambda layer: torch.from_dlpack(layer.weight.detach()),
+    ],
+)
+def test_no_way_of_writing_leaves_a_solution_stale(judged, tmp_path, solution, calls, alias):
+    model, x = judged.model(linears)
+    taken_before = alias(model[0])
+    applied = harness.apply(model, judged.run_with(tmp_path, **{solution: 2}), min_speedup=0)
+    taken_before.add_(1)
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert applied.solution_calls == calls
+
+
+@pytest.mark.parametrize(
+    ("solution", "frozen", "sums"), [("packed", False, 4), ("packed", True, 0), ("same", False, 0)]
+)
+def test_weights_are_summed_only_for_a_copy_that_may_go_stale(
+    judged, tmp_path, monkeypatch, solution, frozen, sums
+):
+    model, x = judged.model(linears)
+    run = judged.run_with(tmp_path, **{solution: 2})
+    applied, summed, checksum = harness.apply(model, run, min_speedup=0, frozen=frozen), [], swap._checksum
+    monkeypatch.setattr(swap, "_checksum", lambda weight: summed.append(weight) or checksum(weight))
+    model(x)
+    assert (applied.solution_calls, len(summed)) == (2, sums)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("change", [lambda w: w * 2, torch.neg, lambda w: w.flip(1), lambda w: w.flip(0)])
 def test_a_change_that_a_plain_sum_would_miss_is_seen(dtype, change):
     layer = nn.Linear(4096, 4, dtype=dtype).eval()
-    swap = Swap(layer, {None: Entry(layer, [layer.weight], {})})
+    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {})})
     layer.weight.data.add_(0)
-    assert swap.is_current()
+    assert swapped.is_current()
     layer.weight.data.copy_(change(layer.weight))
-    assert not swap.is_current()
+    assert not swapped.is_current()
 
 
-def test_a_watched_weight_can_be_swapped(swapped):
+def test_a_swapped_weight_is_seen(swapped):
     model, x, _ = swapped
     torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight * 2))
     torch.testing.assert_close(model(x), by_hand(model, x))
