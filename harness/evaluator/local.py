@@ -33,12 +33,14 @@ _HOST_BYTES_A_JOB = 6 * 2**30
 class LocalRunner:
     """The session's GPU, or the CPU, which is timed only while no compiler runs."""
 
-    def __init__(self, session: Session, device: str, capacity: int = 1) -> None:
+    def __init__(
+        self, session: Session, device: str, capacity: int = 1, footprints: Footprints | None = None
+    ) -> None:
         self.name, self.kind, self.needs_quiet = session.device_label(device), device, device == "cpu"
         self.capacity = capacity
         self._session = session
         gpu = self._gpu = session.gpu if device == "cuda" else None
-        self.footprints = Footprints(session, gpu.memory_bytes if gpu else machine_bytes())
+        self.footprints = footprints or Footprints(session, gpu.memory_bytes if gpu else machine_bytes())
         self._lock = GpuLock(gpu.uuid).held if gpu else contextlib.nullcontext
         self._judges = JudgePool(session, device)
         self._device = SharedDevice(self._children)
@@ -147,8 +149,13 @@ class LocalExecutor:
 
     def start(self, add: Callable[[DeviceRunner], None]) -> None:
         _ = self._session.builder  # made once, before the threads need it
-        self._runners = [LocalRunner(view, "cuda", _gpu_jobs(view)) for view in self._session.each_gpu()]
-        self._runners.append(LocalRunner(self._session, "cpu"))
+        session = self._session
+        # One for all GPUs, since a job is weighed before it is known which of them takes it.
+        footprints = Footprints(session, min((gpu.memory_bytes for gpu in session.gpus), default=0))
+        self._runners = [
+            LocalRunner(view, "cuda", _gpu_jobs(view), footprints) for view in session.each_gpu()
+        ]
+        self._runners.append(LocalRunner(session, "cpu"))
         for runner in self._runners:
             add(runner)
 

@@ -70,3 +70,12 @@ def test_nothing_is_started_on_a_retired_gpu(start, jobs):
         list(runner.judge(jobs[1], []))
     executor.build(jobs[0], alone=True)
     assert not runner._workers and not runner._judges.children()
+
+
+def test_a_job_is_weighed_once_for_all_gpus(start, jobs, monkeypatch):
+    weighed = []
+    monkeypatch.undo()
+    monkeypatch.setattr(local.Footprints, "_weigh", lambda self, job: weighed.append(job) or 0.1)
+    executor, _ = start(3)
+    assert [runner.footprints.part_for(jobs[0]) for runner in executor._runners[:3]] == [0.1] * 3
+    assert weighed == jobs[:1]
