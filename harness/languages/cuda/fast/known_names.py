@@ -1,13 +1,14 @@
 """What the real headers and the stand-in declare, file by file, for one compiler."""
 
 import functools
-import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 INCLUDE = Path(__file__).resolve().parent / "include"
 PARTS_FILE = "kg_parts.h"
@@ -17,14 +18,23 @@ class Headers:
     """One scan, as scan.py wrote it."""
 
     def __init__(self, path: Path) -> None:
-        data = json.loads(path.read_bytes())
+        data = msgspec.json.decode(path.read_bytes())
         self.files: list[str] = data["files"]
         self.names: dict[str, str] = data["names"]
         self.classes: dict[str, str] = data["classes"]
         self.words: str = data["words"]
         self.namespaces = {name: {self.files[at] for at in ats} for name, ats in data["namespaces"].items()}
         self.redirections = [(*record, self.files[at]) for *record, at in data["redirections"]]
-        self.includes = [(self.files[one], name, self.files[other]) for one, name, other in data["includes"]]
+        self.by_name: dict[str, list[int]] = data["by_name"]
+        self.public: list[str] = data["public"]
+        self._includes: dict[str, list[int]] = dict(zip(self.files, data["includes"], strict=True))
+        self._includers: dict[str, list[int]] = dict(zip(self.files, data["includers"], strict=True))
+
+    def included_by(self, file: str) -> set[str]:
+        return {self.files[at] for at in self._includes.get(file, ())}
+
+    def including(self, file: str) -> set[str]:
+        return {self.files[at] for at in self._includers.get(file, ())}
 
     def declaring(self, scope: str, name: str) -> set[str]:
         places = (place.partition("@") for place in self.names.get(name, "").split())
@@ -43,21 +53,26 @@ class Side:
     """The real headers, or the stand-in with everything real that it may include."""
 
     def __init__(self, *scans: Headers, hidden: Set[str] = frozenset()) -> None:
-        self._scans = scans
+        self._scans, self._hidden = scans, hidden
         self.by_name: dict[str, str] = {}
-        self.edges: dict[str, set[str]] = defaultdict(set)
         for scan in scans:
-            for includer, name, included in scan.includes:
-                if included not in hidden:
-                    self.edges[includer].add(included)
-                    self.by_name.setdefault(name, included)
+            for name, files in scan.by_name.items():
+                for at in files:
+                    if scan.files[at] not in hidden:
+                        self.by_name.setdefault(name, scan.files[at])
         self.all_files = {file for scan in scans for file in scan.files} - hidden
+        self._edges: dict[str, set[str]] = {}
         self._closures: dict[str, frozenset[str]] = {}
 
     def closure(self, file: str) -> frozenset[str]:
         if file not in self._closures:
-            self._closures[file] = reach([file], self.edges)
+            self._closures[file] = reach([file], self._included_by)
         return self._closures[file]
+
+    def _included_by(self, file: str) -> set[str]:
+        if file not in self._edges:
+            self._edges[file] = set().union(*(scan.included_by(file) for scan in self._scans)) - self._hidden
+        return self._edges[file]
 
     def files_of(self, headers: Iterable[str]) -> set[str]:
         """The files that including these headers reads."""
@@ -107,14 +122,8 @@ class KnownNames:
         self.real = Side(real)
         self.heavy = self._find_heavy()
         self.ours = Side(ours, real, hidden=self.heavy)
-        # Headers that can be included alone, as <bits/stl_algo.h> cannot.
-        offering = {file for file in (*real.files, *ours.files) if self.is_torch(file) or self.is_ours(file)}
-        self._offers = {
-            name
-            for includer, name, _ in (*real.includes, *ours.includes)
-            if name in self.ours.by_name and ("/" not in name or includer in offering)
-        } - {"", *entry_headers()}
-        self._offers = {name for name in self._offers if not name.startswith("kg")} | set(optional_parts())
+        public = {*real.public, *ours.public}.intersection(self.ours.by_name).difference(entry_headers())
+        self._offers = {name for name in public if not name.startswith("kg")} | set(optional_parts())
 
     def is_torch(self, file: str) -> bool:
         return file.startswith(self._torch_folders)
@@ -155,18 +164,17 @@ class KnownNames:
             for scope, _, file in (place.partition("@") for place in places.split()):
                 if file in own:
                     replaced |= set(filter(self.is_torch, self._real.declaring(scope, name)))
-        includers = defaultdict(set)
-        for includer, _, included in self._real.includes:
-            includers[included].add(includer)
-        return reach(replaced, includers) - set(self._ours.files)
+        return reach(replaced, self._real.including) - set(self._ours.files)
 
 
+@functools.cache
 def entry_headers() -> list[str]:
     """The headers that the stand-in replaces."""
     names = (str(path.relative_to(INCLUDE)) for path in INCLUDE.rglob("*") if path.is_file())
     return sorted(name for name in names if "/" in name and not name.startswith("kg/"))
 
 
+@functools.cache
 def optional_parts() -> list[str]:
     """The stand-in's files that none of its other files includes."""
     text = "".join(path.read_text() for path in INCLUDE.rglob("*") if path.is_file())
@@ -174,11 +182,11 @@ def optional_parts() -> list[str]:
     return [f"kg/{name}" for name in names if not re.search(rf'[/"]{name}[">]', text)]
 
 
-def reach(starts: Iterable[str], edges: dict[str, set[str]]) -> frozenset[str]:
+def reach(starts: Iterable[str], edges: Callable[[str], set[str]]) -> frozenset[str]:
     seen = set(starts)
     pending = list(seen)
     while pending:
-        fresh = edges.get(pending.pop(), set()) - seen
+        fresh = edges(pending.pop()) - seen
         seen |= fresh
         pending += fresh
     return frozenset(seen)

@@ -67,12 +67,31 @@ def scan(text: str, folders: tuple[str, ...]) -> dict[str, Any]:
             words.update(WORD.findall(" ".join(_CONDITION.findall(Path(path).read_text(errors="replace")))))
     return {
         "files": paths,
-        "includes": unit.includes(),
+        **_index_includes(unit.includes(), inside),
         "names": {name: " ".join(sorted(places)) for name, places in names.items()},
         "namespaces": {name: sorted(files) for name, files in namespaces.items()},
         "redirections": [(*record, unit.file_at(at)) for *record, at in found.redirections],
         "classes": {name: " ".join(sorted(members)) for name, members in classes.items()},
         "words": f" {' '.join(words)} ",
+    }
+
+
+def _index_includes(edges: list[tuple[int, str, int]], inside: list[bool]) -> dict[str, Any]:
+    """In the forms that are looked up, since each command would otherwise go through 50,000 of them."""
+    includes: list[set[int]] = [set() for _ in inside]
+    includers: list[set[int]] = [set() for _ in inside]
+    by_name: dict[str, dict[int, None]] = defaultdict(dict)
+    for includer, name, included in edges:
+        includes[includer].add(included)
+        includers[included].add(includer)
+        by_name[name][included] = None
+    # Headers that can be included alone, as <bits/stl_algo.h> cannot.
+    public = {name for includer, name, _ in edges if name and ("/" not in name or inside[includer])}
+    return {
+        "includes": list(map(sorted, includes)),
+        "includers": list(map(sorted, includers)),
+        "by_name": {name: list(files) for name, files in by_name.items() if name},
+        "public": sorted(public),
     }
 
 

@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from harness.core.errors import MachineError
 from harness.core.records import digest
 from harness.core.result import Finding
@@ -55,7 +57,7 @@ class Shared:
         self.entries = (runtime, real, ours)
         self.version = digest([entry.parent.name for entry in self.entries], _texts(_HERE.glob("*.py")))
         self.exported = read_symbols(self.runtime, only(runtime)).defined
-        self.operators: dict[str, Any] = json.loads((real / _OPERATORS).read_bytes())
+        self.operators: dict[str, Any] = msgspec.json.decode((real / _OPERATORS).read_bytes())
         self._known_names = {
             scan.stem: KnownNames(Headers(scan), Headers(ours / scan.name), torch_folders)
             for scan in (real / "cpp.json", real / "cu.json")
