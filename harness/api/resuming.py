@@ -9,15 +9,12 @@ from harness.api.request import Request, absolute, anchored, default_parent, sel
 from harness.api.run import Run
 from harness.config import check_settings
 from harness.core.errors import UsageError
-from harness.core.records import Candidate
+from harness.core.records import Candidate, Case
 from harness.core.settings import Settings
 from harness.formats.axis import read_variables
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace, load_config
-from harness.results.run_folder import (
-    RunFolder,
-    dated_runs,
-)
+from harness.results.run_folder import RunFolder, dated_runs, planned_cases
 
 # A resumed run may change these. No stored row depends on them, but for a refused read, which is tried again.
 _FREE_ON_RESUME = ("ray", "jobs", "gpu_jobs", "cache_limit_gb", "baselines", "readable")
@@ -34,6 +31,7 @@ def describe(request: Request, workspace: Workspace, candidates: list[Candidate]
         "path": os.path.abspath(workspace.tree.path),
         "chosen": workspace.problem_names(),
     }
+    planned = {each.problem.name: [case.name for case in each.problem.cases] for each in candidates}
     return {
         "name": request.command,
         "root": str(workspace.root),
@@ -48,6 +46,7 @@ def describe(request: Request, workspace: Workspace, candidates: list[Candidate]
         "cases": list(request.cases),
         "set": dict(request.variables),
         "grid": list(request.grid),
+        "planned": {name: cases for name, cases in planned.items() if cases != [Case().name]},
     }
 
 
@@ -108,6 +107,9 @@ def reopen(request: Request) -> Run:
         if recorded.targets:  # none means everything, which holds the new ones too
             recorded = replace(recorded, targets=tuple(dict.fromkeys(recorded.targets + asked.targets)))
         command, settings = describe(recorded, workspace, candidates), asdict(workspace.settings)
+        command["planned"] |= {
+            name: old for name, old in planned_cases(folder.record).items() if name not in cases
+        }
         folder.update(state="running", ended=None, command=command, settings=settings)
     except BaseException:
         folder.release()

@@ -115,22 +115,22 @@ def _show(folder: RunFolder, display: Display, as_feedback: bool = False) -> Non
                 render_sweep(folder.results(), sweep, console)
             render_results(folder.results(), console, Path(shorten(folder.path)), table_too=not sweep)
         emit(table.get())
-    if chosen := chosen_problems(folder.record):
-        _show_scores(folder, chosen, as_table=not (as_feedback or display.as_json))
+    if chosen_problems(folder.record):
+        _show_scores(folder, as_table=not (as_feedback or display.as_json))
     else:
         say(f"Results: {shorten(folder.path)}")
     if sweep:
         write_sweep_files(folder, sweep)
 
 
-def _show_scores(folder: RunFolder, chosen: list[str], as_table: bool) -> None:
+def _show_scores(folder: RunFolder, as_table: bool) -> None:
     """Only a run with --problems has scores, so no other waits for pandas to load."""
     from harness.report.export import can_export, export
     from harness.report.score_table import render_scores
     from harness.report.stored_runs import groups_of
     from harness.results.frame import to_frame, with_sample_ids
 
-    groups = groups_of(with_sample_ids(to_frame(folder.results())), chosen)
+    groups = groups_of(with_sample_ids(to_frame(folder.results())), folder.record)
     if as_table:
         console = make_console()
         with console.capture() as table:

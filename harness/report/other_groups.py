@@ -1,6 +1,6 @@
 """Scores for problems that are not KernelBench's. They have no level, and may have several cases."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,16 +11,31 @@ from harness.core.unjudged import UNJUDGED
 from harness.report.scores import Group, candidates_of, rules_of
 from harness.results.frame import escape, is_failed, is_scored, records
 
+Cases = Mapping[str, Collection[str]]  # by problem
+
 _LENIENT_ORDER = {kernelbench.NOT_COMPILED: 0, kernelbench.INCORRECT: 1, kernelbench.CORRECT: 3}
+_LENIENT_UNKNOWN = 2
+_TEST, _BENCHMARK = r"test\b", r"benchmark\b"  # how the names of GPU MODE's cases start
 
 
-def other_groups(results: pd.DataFrame, chosen: Sequence[str], run: str = "") -> list[Group]:
+def cases_of(tables: Sequence[pd.DataFrame], planned: Sequence[Cases]) -> Cases:
+    """A case that any run has or meant to judge counts for all, so leaving it out gains nothing."""
+    found: dict[str, set[str]] = {}
+    for table in tables:
+        for problem, case in table[["problem", "case"]].drop_duplicates().to_numpy():
+            found.setdefault(problem, set()).add(case)
+    for problem, cases in (item for each in planned for item in each.items()):
+        found.setdefault(escape(problem), set()).update(map(escape, cases))
+    return found
+
+
+def other_groups(results: pd.DataFrame, chosen: Sequence[str], cases: Cases, run: str = "") -> list[Group]:
     """One for each run. Where a run has no numbered samples, a problem's best solution is its only one."""
     groups = []
     for _, rows in candidates_of(results, run).groupby("run"):
         problems = {name: name for name in sorted({*rows.problem, *map(escape, chosen)})}
         is_best_of = bool(rows.sample_id.isna().all())
-        samples = _merge_cases(rows if is_best_of else rows.dropna(subset="sample_id"))
+        samples = _merge_cases(rows if is_best_of else rows.dropna(subset="sample_id"), cases)
         samples = _best(samples).assign(sample_id=0) if is_best_of else samples
         samples = samples.assign(problem_id=samples.problem).reset_index(drop=True)
         name = next(records(rows[:1])).run
@@ -39,29 +54,45 @@ def _merit(rows: pd.DataFrame) -> pd.Series:
     return pd.Series(np.select(kinds, [0, 1, 3, 4], 2), rows.index)
 
 
-def _merge_cases(rows: pd.DataFrame) -> pd.DataFrame:
-    """A solution is as right as its worst case, and its speedup and its score are means over them all."""
+def _lenient_merit(rows: pd.DataFrame) -> pd.Series:
+    return rows.lenient.map(_LENIENT_ORDER).fillna(_LENIENT_UNKNOWN)
+
+
+def _merge_cases(rows: pd.DataFrame, cases: Cases) -> pd.DataFrame:
+    """A solution is as right as its worst case. Its speedup and its score are means, without the tests."""
     solutions = [rows.problem, rows.solution]
-    cases = rows.groupby("problem").case.transform("nunique")
+    # An interrupted run may have left out the case that it fails.
+    is_partial = rows.case.groupby(solutions).transform("count") < rows.problem.map(cases).map(len)
+    has_benchmarks = rows.case.str.match(_BENCHMARK).groupby(rows.problem).transform("any")
+    is_test = rows.case.str.match(_TEST) & has_benchmarks
+
+    def mean(values: pd.Series) -> pd.Series:
+        is_lacking = (values.isna() & ~is_test).groupby(solutions).transform("any")
+        return values.mask(is_test).groupby(solutions).transform("mean").mask(is_lacking | is_partial)
+
     # Two runs have the same problem only if they have the same cases of it, too.
     versions = (rows.case + " " + rows.problem_hash.fillna("")).groupby(rows.problem)
     merged = rows.assign(problem_hash=versions.transform(lambda each: "\n".join(sorted(set(each)))))
     for name in ("speedup", "lenient_speedup"):
-        logs = pd.Series(np.log(rows[name].where(rows[name] > 0))).groupby(solutions)
-        merged[name] = np.exp(logs.transform("mean")).where(logs.transform("count") == cases)
-    scores = rows.sol_score.groupby(solutions)
-    merged["sol_score"] = scores.transform("mean").where(scores.transform("count") == cases)
-    worst = rows.lenient.map(_LENIENT_ORDER).fillna(2).groupby(solutions).transform("min")
+        merged[name] = np.exp(mean(pd.Series(np.log(rows[name].where(rows[name] > 0)))))
+    merged["sol_score"] = mean(rows.sol_score)
+    worst = _lenient_merit(rows).groupby(solutions).transform("min")
     merged["lenient"] = worst.map({order: name for name, order in _LENIENT_ORDER.items()}).astype(object)
-    # An interrupted run may have left out the case that it fails.
-    is_partial = rows.case.groupby(solutions).transform("count") < cases
     merged.loc[is_partial & is_scored(rows), ["status", "why"]] = [Status.SKIPPED.value, "lacks a case"]
     merged.loc[is_partial & (merged.lenient == kernelbench.CORRECT), "lenient"] = None
     return merged.loc[_merit(merged).groupby(solutions).idxmin()]
 
 
 def _best(samples: pd.DataFrame) -> pd.DataFrame:
+    """Each rule has its own best solution."""
+    strict = _first(samples, _merit(samples), samples.speedup)
+    lenient = _first(samples, _lenient_merit(samples), samples.lenient_speedup).set_index("problem")
+    names = ["lenient", "lenient_speedup", "lenient_time_us"]
+    return strict.drop(columns=names).join(lenient[names], on="problem")
+
+
+def _first(samples: pd.DataFrame, merit: pd.Series, speedup: pd.Series) -> pd.DataFrame:
     """A speedup on the CPU does not outrank one on a GPU."""
-    order = samples.assign(merit=_merit(samples), on_gpu=samples.speedup.notna() & (samples.device != "cpu"))
+    order = samples.assign(merit=merit, on_gpu=speedup.notna() & (samples.device != "cpu"), speedup=speedup)
     order = order.sort_values(["merit", "on_gpu", "speedup"], ascending=False, kind="stable")
     return samples.loc[order.drop_duplicates("problem").index]

@@ -77,12 +77,12 @@ class Group:
         return is_scored(self.samples) if rules == STRICT else self.samples.lenient == kernelbench.CORRECT
 
     def judged(self, rules: str) -> pd.Series:
-        return ~self.samples.status.isin(UNJUDGED) & (self.samples.lenient.notna() | (rules == STRICT))
+        return ~self.samples.status.isin(UNJUDGED) if rules == STRICT else self.samples.lenient.notna()
 
     @property
     def unjudged(self) -> list[Status]:
         """The status of each sample that lacks a verdict under one of the rules."""
-        judged = self.judged(LENIENT if LENIENT in self.rules else STRICT)
+        judged = pd.concat(map(self.judged, self.rules), axis=1).all(axis=1)
         by_problem = (
             self.samples.groupby("problem_id", sort=False).ngroup()[~judged].sort_values(kind="stable")
         )
@@ -189,7 +189,7 @@ class Group:
 
     def differences(self) -> list[Any]:
         """The samples that are right under one of the rules alone."""
-        differs = self.samples.lenient.notna() & (self.right(LENIENT) != self.right(STRICT))
+        differs = self.judged(LENIENT) & (self.right(LENIENT) != self.right(STRICT))
         found = self.samples[differs & (STRICT in self.rules)]
         return list(records(found.sort_values(_SAMPLE_KEY)))
 

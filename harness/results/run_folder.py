@@ -332,6 +332,14 @@ def chosen_problems(record: Mapping[str, Any]) -> list[str]:
     return []
 
 
+def planned_cases(record: Mapping[str, Any]) -> dict[str, list[str]]:
+    """From a run.json: each problem's cases, unless it has only the default one."""
+    match record:
+        case {"command": {"planned": dict(cases)}}:
+            return {name: list(map(str, each)) for name, each in cases.items() if isinstance(each, list)}
+    return {}
+
+
 def prune(parent: Path, keep: int) -> None:
     """Removes all but the newest `keep` dated runs of `check`, sparing any that is being written."""
     checks = [path for path in dated_runs(parent) if command_of(path / _RECORD) == "check"]

@@ -15,6 +15,7 @@ from harness import Result, load_results
 from harness.cli import main
 from harness.report import resampling
 from harness.results.csv_file import csv_header, csv_line
+from harness.results.run_folder import RunFolder
 
 _LENIENT = {
     "pass": "correct",
@@ -159,17 +160,62 @@ def test_a_saved_table_ranks_as_its_runs_do():
     assert places("all.csv") == board
 
 
-def test_a_named_solution_is_as_good_as_its_worst_case_and_a_problem_as_its_best_solution():
-    def cases(problem, solution, *outcomes):
-        names = {"problem": problem, "solution": solution}
-        return [sample(0, each, case=f"c{n}", **names) for n, each in enumerate(outcomes)]
+def cases(problem, solution, *outcomes, kind="c", **fields):
+    names = {"problem": problem, "solution": solution}
+    return [sample(0, each, case=f"{kind}{n}", **names | fields) for n, each in enumerate(outcomes)]
 
+
+def test_a_named_solution_is_as_good_as_its_worst_case_and_a_problem_as_its_best_solution():
     rows = cases("p", "half", 9.0, "incorrect") + cases("p", "cut_short", 9.0) + cases("p", "slow", 1.0, 1.0)
     rows += cases("p", "best", 1.0, 4.0) + cases("q", "half", "incorrect", 9.0)
     line = json.loads(score("--json", a=rows))
     for rules in ("lenient", "strict"):
         assert (line[rules]["correct"], line[rules]["speedups"]) == (0.5, pytest.approx({"p": 2.0}))
     assert "versions or cases of 1 problem" in score(a=rows, b=cases("p", "easy_case", 9.0) + rows[-2:])
+
+
+@pytest.mark.parametrize("other", [0.5, "incorrect", "skipped"])
+def test_each_rule_has_its_own_best_solution(other):
+    rows = cases("p", "other", other) + cases(
+        "p", "close", "incorrect", lenient="correct", lenient_speedup=3.0
+    )
+    line = json.loads(score("--json", a=rows))
+    assert (line["lenient"]["correct"], line["lenient"]["at_most"]) == (1, None)
+    assert line["lenient"]["speedups"] == pytest.approx({"p": 3})
+    assert line["strict"]["speedups"] == ({"p": 0.5} if other == 0.5 else {})
+
+
+def test_tests_count_for_correctness_and_benchmarks_for_speed():
+    rows = cases("p", "s", 0.3, "pass", kind="test-") + cases("p", "s", 2.0, 8.0, kind="benchmark-")
+    rows += cases("q", "s", "incorrect", kind="test-") + cases("q", "s", 9.0, kind="benchmark-")
+    line = json.loads(score("--json", a=rows + cases("only_tests", "s", 0.3, kind="test-")))
+    for rules in ("lenient", "strict"):
+        assert line[rules]["speedups"] == pytest.approx({"p": 4, "only_tests": 0.3})
+
+
+@pytest.mark.parametrize("rules", ["lenient", "strict"])
+def test_leaving_a_case_out_gains_nothing(rules):
+    both = cases("q", "s", 2.0)
+    runs = {"whole": cases("p", "s", 2.0, "incorrect") + both, "part": cases("p", "s", 2.0) + both}
+    assert [values(place, "correct") for place in places(rules=rules, **runs).values()] == [[0.5], [0.5]]
+
+
+def test_a_case_that_an_interrupted_run_did_not_reach_counts():
+    folder = RunFolder.create(Path("run"), {"name": "run", "planned": {"p": ["c0", "c1"]}}, {})
+    for row in cases("p", "s", 2.0) + cases("q", "s", 2.0):
+        folder.append(row)
+    folder.close("interrupted")
+    done = invoke("score", "run", "--json")
+    line = json.loads(done.stdout)
+    assert (line["lenient"]["correct"], line["strict"]["correct"], line["unjudged"]) == (0.5, 0.5, 1)
+    assert "run has not finished" in done.stderr
+
+
+def test_a_saved_table_of_two_sets_keeps_both():
+    apart = score("--markdown", a=samples(2.0), b=cases("p", "s", 3.0))
+    load_results("a", "b").to_csv("all.csv", index=False)
+    assert score("--markdown", "all.csv") == apart and apart.count("###") == 4
+    assert "only the problems that have a result in b count" in invoke("score", "b").stderr
 
 
 @pytest.mark.parametrize("name", ["compile", "torch.compile", "baseline:compile"])

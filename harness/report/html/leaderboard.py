@@ -1,7 +1,7 @@
 """Leaderboards as the template shows them. Only a page of several runs imports this, and pandas with it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.core.result import Result
@@ -18,8 +18,8 @@ def boards_of_groups(groups: Sequence[Group]) -> dict[str, Any] | None:
     return {"legend": table.LEGEND, "tables": tables} if tables else None
 
 
-def boards_of_results(results: Iterable[Result], chosen: Sequence[str]) -> dict[str, Any] | None:
-    return boards_of_groups(groups_of(with_sample_ids(to_frame(results)), chosen))
+def boards_of_results(results: Iterable[Result], record: Mapping[str, Any]) -> dict[str, Any] | None:
+    return boards_of_groups(groups_of(with_sample_ids(to_frame(results)), record))
 
 
 def _drawn(board: Board) -> dict[str, Any]:

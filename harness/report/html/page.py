@@ -18,7 +18,6 @@ from harness.report.html.rows import FIELDS, page_rows
 from harness.report.html.summary import Summary, facts
 from harness.report.sweep import plot_svg
 from harness.report.tuning import tuning_section
-from harness.results.run_folder import chosen_problems
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = ("elements.js", "failures.js", "table.js", "main.js")
@@ -85,7 +84,7 @@ def _render(
     if len(summary.runs) > 1:
         from harness.report.html.leaderboard import boards_of_results
 
-        boards = boards_of_results(read(), chosen_problems(record))
+        boards = boards_of_results(read(), record)
     command = record.get("command")
     command = command if isinstance(command, Mapping) else {}
     run = {name: record.get(name) for name in ("state", "started", "ended")}
