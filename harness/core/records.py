@@ -36,6 +36,7 @@ class Problem:
     is_script: bool = False  # it is its own candidate, and checks itself
     lenient: bool = False  # its rows get the verdict of its set's own harness too
     has_own_rule: bool = False  # for that verdict, in place of KernelBench's tolerances
+    zeroes_outputs: bool = False  # for that verdict, a candidate is handed its outputs as zeros
     axis: str | None = None  # the variable that the cases of a sweep differ in
     source: str | None = None  # the Python that is run as `reference`; None reads that file
     root: Path | None = None  # of its workspace, whose modules it and its solutions can import

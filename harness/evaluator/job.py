@@ -167,6 +167,7 @@ class Job:
             source=problem.source,
             root=str(problem.root) if problem.root else None,
             lenient=settings.protocol == PROTOCOL,
+            zeroes_outputs=problem.zeroes_outputs and settings.protocol == PROTOCOL,
             lends_modules=bool(problem.entry_point),
         )
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from harness.core.records import Case, Problem
 from harness.core.result import Finding, Status
-from harness.core.settings import Settings
 from harness.evaluator import ncu
 from harness.evaluator.building import without_gpu
 from harness.evaluator.conversation import Conversation
@@ -152,16 +151,14 @@ class Judge:
                 return finding.to_fields()
 
     def _with_lenient(self, job: Job, case: Case, fields: Fields) -> Fields:
-        problem = job.candidate.problem
-
-        def judge_again(settings: Settings) -> Fields:
-            candidate = replace(job.candidate, problem=replace(problem, settings=settings))
+        def judge_again(problem: Problem) -> Fields:
+            candidate = replace(job.candidate, problem=problem)
             again = replace(
                 job, candidate=candidate, builds=list(job.builds), settled={}, verdicts={}, attempts={}
             )
             return self._in_a_new_worker(again, partial(self._row, again, case, loaded=False))
 
-        return fields | lenient_fields(fields, case, problem, judge_again)
+        return fields | lenient_fields(fields, case, job.candidate.problem, judge_again)
 
     def _without_own(self, job: Job, case: Case, fields: Fields) -> Fields:
         """In a new worker, which has captured no graph, and whose memory holds no result of those kernels."""

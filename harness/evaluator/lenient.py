@@ -7,13 +7,13 @@ from typing import Any
 from harness.core import kernelbench
 from harness.core.records import Case, Problem
 from harness.core.result import Status
-from harness.core.settings import Settings
 
 Fields = Mapping[str, Any]
+_ZEROING = "its time includes zeroing its outputs, since it got no time without that"
 
 
 def lenient_fields(
-    strict: Fields, case: Case, problem: Problem, judge_again: Callable[[Settings], Fields]
+    strict: Fields, case: Case, problem: Problem, judge_again: Callable[[Problem], Fields]
 ) -> dict[str, Any]:
     """The row is judged again under the set's rules only where they could decide otherwise."""
     if not (problem.lenient or problem.settings.protocol == kernelbench.PROTOCOL):
@@ -24,14 +24,22 @@ def lenient_fields(
     in_doubt = is_open or (strict.get("max_abs_error") or 0) > tolerance
     timed = strict
     if settings.protocol != kernelbench.PROTOCOL:
+        lenient = replace(problem, settings=kernelbench.lenient(settings))
         if problem.has_own_rule and status.may_be_timed:
-            row = judge_again(replace(kernelbench.lenient(settings), timing=False))
+            row = judge_again(replace(lenient, settings=replace(lenient.settings, timing=False)))
         elif in_doubt:
-            row = timed = judge_again(kernelbench.lenient(settings))
+            row = timed = judge_again(lenient)
+            if problem.zeroes_outputs and row.get("time_us"):  # its set does not time the zeroing
+                timed = judge_again(replace(lenient, zeroes_outputs=False))
+                timed = timed if timed.get("time_us") else {**row, "warning": _ZEROING}
         status = Status(row["status"])
     # KernelBench has given its verdict before it times.
     if status.may_be_timed or (status.failed and row.get("phase") == "timing"):
         times = {"lenient_time_us": timed.get("time_us"), "lenient_speedup": timed.get("speedup")}
+        if timed is not strict and timed.get("warning"):
+            times["warning"] = "; ".join(
+                filter(None, [strict.get("warning"), f"lenient: {timed['warning']}"])
+            )
         return {"lenient": kernelbench.CORRECT, **times}
     if not status.failed:
         return {}

@@ -22,22 +22,22 @@ class _AnswerFiles(Format):
     def is_candidate(self, path: Path) -> bool:
         return path.suffix.lower() in SUFFIXES
 
-    def read_code(self, path: Path, offset: int | None, draft: int | None) -> Code | None:
-        if (answer := self._read(path, offset)) is None:
+    def read_code(self, path: Path, offset: int | None, draft: int | None, name: str) -> Code | None:
+        if (answer := self._read(path, offset, name)) is None:
             return None
         return Code(answer.extract(draft), None if draft else answer.skipped_draft())
 
-    def other_drafts(self, path: Path, offset: int | None) -> list[int]:
-        answer = self._read(path, offset)
+    def other_drafts(self, path: Path, offset: int | None, name: str) -> list[int]:
+        answer = self._read(path, offset, name)
         return answer.other_drafts() if answer else []
 
     def samples(self, path: Path) -> Iterator[Sample] | None:
         return None if path.is_dir() else _in_file(path)
 
-    def _read(self, path: Path, offset: int | None) -> Answer | None:
+    def _read(self, path: Path, offset: int | None, name: str) -> Answer | None:
         if offset is not None:
-            return Answer(_answer_at(path, offset))
-        return Answer(read_text(path)) if self.is_candidate(path) else None
+            return Answer(_answer_at(path, offset), name)
+        return Answer(read_text(path), name) if self.is_candidate(path) else None
 
 
 FORMAT = _AnswerFiles()

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from harness.core.result import Finding, Status
 from harness.core.text import parse_python
+from harness.formats.base import MODEL_NEW
 from harness.formats.outline import Outline
 
 SUFFIXES = (".md", ".txt", ".markdown")
@@ -16,7 +17,6 @@ MAX_DRAFTS = 100
 _OPENING = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+#.-]*)[^`]*")
 _OPENING_AFTER_PROSE = re.compile(r"[^`]+(`{3,})(\w*)\s*")
 _TAGS_AT_THE_END = re.compile(r"(\s*<[^<>]{1,40}>){0,5}\s*$")  # such as </answer> or <|im_end|>
-_DEFINES_MODEL_NEW = re.compile(r"^[^\S\n]*(?:(?:class|def)\s+ModelNew\b|ModelNew\s*=)", re.M)
 _FIRST_CODE = re.compile(r"import \w|from [\w.]+ import |class \w+[(:]")
 _BUILT_IN = {*dir(builtins), "__file__"}
 
@@ -41,16 +41,21 @@ class _Block:
     def tree(self) -> ast.Module | None:
         return parse_python(self.code)
 
-    @cached_property
-    def is_draft(self) -> bool:
+    def is_draft(self, name: str) -> bool:
         """In code that parses, a definition that is only quoted in a string does not count."""
-        if not _DEFINES_MODEL_NEW.search(self.code):
+        if not _definition(name).search(self.code):
             return False
-        return self.tree is None or Outline(self.code).count_bindings("ModelNew") > 0
+        if self.tree is None:
+            return True
+        outline = Outline(self.code)  # a function's name may well be that of a method or a variable too
+        return outline.count_bindings(name) > 0 if name == MODEL_NEW else outline.defines(name)
 
-    @property
-    def is_complete(self) -> bool:
-        return self.closed and self.tree is not None and not _is_sketch(self.tree)
+    def is_complete(self, name: str) -> bool:
+        return self.closed and self.tree is not None and not _is_sketch(self.tree, name)
+
+
+def _definition(name: str) -> re.Pattern[str]:
+    return re.compile(rf"^[^\S\n]*(?:(?:class|def)\s+{name}\b|{name}\s*=)", re.M)
 
 
 def is_raw(text: str) -> bool:
@@ -61,12 +66,13 @@ def is_raw(text: str) -> bool:
 
 
 class Answer:
-    """The default draft is the last complete one, or else the last."""
+    """A draft defines `name`. The default draft is the last complete one, or else the last."""
 
-    def __init__(self, text: str) -> None:
-        self._blocks = _blocks(text)
-        self._drafts = _drafts(self._blocks)
-        complete = (each for each in reversed(self._drafts) if each.is_complete)
+    def __init__(self, text: str, name: str = MODEL_NEW) -> None:
+        self._name = name
+        self._blocks = _blocks(text, name)
+        self._drafts = _drafts(self._blocks, name)
+        complete = (each for each in reversed(self._drafts) if each.is_complete(name))
         self._default = next(complete, self._drafts[-1]) if self._drafts else None
 
     def other_drafts(self) -> list[int]:
@@ -84,7 +90,7 @@ class Answer:
     def extract(self, draft: int | None = None) -> str:
         """The source of one draft, counted from 1, or else of the default. Raises Finding."""
         if self._default is None or (draft or 0) > len(self._drafts):
-            raise _no_draft(self._blocks)
+            raise _no_draft(self._blocks, self._name)
         chosen = self._drafts[draft - 1] if draft else self._default
         if not chosen.closed:
             raise _unclosed(chosen)
@@ -97,7 +103,7 @@ class Answer:
         return "\n".join(lines) + "\n"
 
 
-def _blocks(answer: str) -> list[_Block]:
+def _blocks(answer: str, name: str) -> list[_Block]:
     blocks: list[_Block] = []
     fence = None
     lines = answer.split("\n")
@@ -113,11 +119,11 @@ def _blocks(answer: str) -> list[_Block]:
             blocks[-1].closed, fence = True, None
         elif fence:
             blocks[-1].lines.append(line)
-    drafts = _drafts(blocks)
+    drafts = _drafts(blocks, name)
     end = drafts[-1].start + len(drafts[-1].lines) if drafts else 0
-    if any(map(_DEFINES_MODEL_NEW.match, lines[end:])):  # the final code has no fence
-        bare = _unfenced(lines, end)
-        if bare.is_complete or not drafts:
+    if any(map(_definition(name).match, lines[end:])):  # the final code has no fence
+        bare = _unfenced(lines, end, name)
+        if bare.is_draft(name) and (bare.is_complete(name) or not drafts):
             return [*(block for block in blocks if block.start + len(block.lines) <= bare.start), bare]
     return blocks
 
@@ -137,26 +143,28 @@ def _before_closing(line: str, fence: str) -> str | None:
     return code.rstrip(fence[0]).rstrip() if _TAGS_AT_THE_END.fullmatch(rest) else None
 
 
-def _unfenced(lines: list[str], after: int) -> _Block:
-    """From the first line of code to the prose after ModelNew."""
+def _unfenced(lines: list[str], after: int, name: str) -> _Block:
+    """From the first line of code to the prose after the definition of `name`."""
     start = next(
         (index for index, line in enumerate(lines) if index >= after and _FIRST_CODE.match(line)), after
     )
-    model = max(index for index, line in enumerate(lines) if _DEFINES_MODEL_NEW.match(line))
+    model = max(index for index, line in enumerate(lines) if _definition(name).match(line))
     start = min(start, model)
     ends = [index for index in range(model + 1, len(lines)) if lines[index][:1].strip()]
     cuts = (_Block(start, lines[start:end], closed=True) for end in [len(lines), *reversed(ends[:50])])
     return next((block for block in cuts if block.tree), _Block(start, lines[start:], closed=True))
 
 
-def _drafts(blocks: list[_Block]) -> list[_Block]:
-    return [block for block in blocks if block.is_draft][-MAX_DRAFTS:]
+def _drafts(blocks: list[_Block], name: str) -> list[_Block]:
+    return [block for block in blocks if block.is_draft(name)][-MAX_DRAFTS:]
 
 
-def _is_sketch(tree: ast.Module) -> bool:
+def _is_sketch(tree: ast.Module, name: str) -> bool:
     """Such as `class ModelNew(nn.Module): ...`, or a class that shows only the method that changed."""
     for node in tree.body:
-        if isinstance(node, ast.ClassDef) and node.name == "ModelNew":
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            return ast.unparse(node.body[-1]) in ("...", "pass", "return ...")
+        if isinstance(node, ast.ClassDef) and node.name == name:
             methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
             if not (forward := methods.get("forward") or methods.get("__call__")):
                 return all(ast.unparse(base).endswith("Module") for base in node.bases)
@@ -203,11 +211,12 @@ def _bound(statements: list[ast.stmt], local_too: bool) -> set[str]:
     return names
 
 
-def _no_draft(blocks: list[_Block]) -> Finding:
+def _no_draft(blocks: list[_Block], name: str) -> Finding:
     if blocks and not blocks[-1].closed and blocks[-1].code.strip():
         return _unclosed(blocks[-1])
-    what = "none of the answer's code blocks defines ModelNew" if blocks else "the answer holds no code"
-    return _unusable("no_code", f"{what}; give the whole file, with class ModelNew, in one ```python block")
+    what = f"none of the answer's code blocks defines {name}" if blocks else "the answer holds no code"
+    wanted = f"class {name}" if name == MODEL_NEW else f"the function {name}"
+    return _unusable("no_code", f"{what}; give the whole file, with {wanted}, in one ```python block")
 
 
 def _unclosed(block: _Block) -> Finding:

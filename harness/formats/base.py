@@ -7,6 +7,8 @@ from typing import Any
 
 from harness.core.records import Problem
 
+MODEL_NEW = "ModelNew"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -74,11 +76,11 @@ class Format:
         """Whether this file is one, when it lies among a problem's solutions."""
         return False
 
-    def read_code(self, path: Path, offset: int | None, draft: int | None) -> Code | None:
-        """None if the file is not of this format. Raises Finding if it holds nothing to run."""
+    def read_code(self, path: Path, offset: int | None, draft: int | None, name: str) -> Code | None:
+        """The code that should define `name`, or None for another format. Raises Finding if there is none."""
         return None
 
-    def other_drafts(self, path: Path, offset: int | None) -> list[int]:
+    def other_drafts(self, path: Path, offset: int | None, name: str) -> list[int]:
         """The numbers that `read_code` takes as `draft`, without that of the default."""
         return []
 

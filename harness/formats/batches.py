@@ -33,7 +33,7 @@ def read_batches(paths: Sequence[Path], find: FindProblem) -> list[Candidate]:
 
 
 def _samples(path: Path) -> Iterable[Sample]:
-    """KernelBench's format takes any folder, and that of answers any file."""
+    """The workspace's format takes any folder, and that of answers any file."""
     return next(found for each in FORMATS if (found := each.samples(path)) is not None)
 
 

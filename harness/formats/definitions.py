@@ -1,6 +1,7 @@
 """SOL-ExecBench's problem folders, and the definitions in a FlashInfer Trace data set."""
 
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 
 from harness.core.definitions import Custom, Definition, Stored, Suite, Variable, Workload, shape_of
-from harness.core.errors import UsageError
+from harness.core.errors import UsageError, suggest
 from harness.core.records import Case, Problem, digest
 from harness.core.text import parse_python, printable, read_text, shown
 from harness.formats import solution_json
@@ -54,6 +55,9 @@ class _Definitions(Format):
         workloads = [_checked_workload(value, definition, where) for where, value in _workload_lines(file)]
         _check_reference(definition, reference)
         unmet = _unmet_need(definition)
+        published = digest(
+            msgspec.to_builtins([definition, workloads]), bool(root)
+        )  # with no path of this machine
         needs = [unmet or _find_data(each, root or reference.parent, file) for each in workloads]
         axes = [
             {name: each.axes[name] for name, axis in definition.axes.items() if isinstance(axis, Variable)}
@@ -66,14 +70,12 @@ class _Definitions(Format):
         ] or [Case(unmet=unmet or f"it has no workloads; they belong in {file}")]
         suite = json.dumps(msgspec.to_builtins(Suite(definition, workloads, is_flashinfer=bool(root))))
         problem = generate(definition.name, reference, "definition", suite, cases, options)
-        paths = {each.path for workload in workloads for each in _stored(workload)}
-        data = sorted(Path(path) for path in paths if os.path.isabs(path))
-        content_hash = digest(
-            problem.content_hash, [(path.stat().st_size, path.stat().st_mtime_ns) for path in data]
+        paths = dict.fromkeys(each.path for workload in workloads for each in _stored(workload))
+        data = [Path(path) for path in paths if os.path.isabs(path)]
+        problem = replace(
+            problem, data=tuple(data), content_hash=digest(published, list(map(_content_of, data)))
         )
-        return replace(
-            problem, entry_point="run", data=tuple(data), content_hash=content_hash, has_own_rule=True
-        )
+        return replace(problem, entry_point="run", has_own_rule=True, zeroes_outputs=not root)
 
     def candidates_beside(self, problem: Problem) -> list[Path]:
         name = self.problem_name(problem.reference)
@@ -131,6 +133,11 @@ def _checked_workload(value: Any, definition: Definition, where: str) -> Workloa
             shape_of(tensor, sizes)
     except ValueError as error:
         raise UsageError(f"{where}: {error}.", "Check its `axes` against the definition's.") from None
+    # Published workloads have spare inputs, and leave out random ones. Both at once are a misspelt name.
+    unknown = [name for name in workload.inputs if name not in definition.inputs]
+    if unknown and (lacking := definition.inputs.keys() - workload.inputs.keys()):
+        hint = suggest(unknown[0], lacking)
+        raise UsageError(f"{where}: `inputs` has {shown(unknown[0])}, which the definition lacks.", hint)
     is_custom = any(isinstance(each, Custom) for each in workload.inputs.values())
     if is_custom and not definition.custom_inputs_entrypoint:
         hint = "Name the function that makes it in the definition's `custom_inputs_entrypoint`."
@@ -168,18 +175,26 @@ def _find_data(workload: Workload, folder: Path, origin: Path) -> str | None:
         if path.is_absolute() or ".." in path.parts or "\0" in stored.path or path.suffix != ".safetensors":
             hint = "Give the path of a .safetensors file inside the data set."
             raise UsageError(f"{origin}: `path` cannot be {shown(stored.path)}.", hint)
-        places = (
-            (base, base.joinpath(*path.parts[skip:])) for base in bases for skip in range(len(path.parts))
-        )
-        if found := next(
-            (file for base, file in places if os.path.isfile(file) and inside(base, file)), None
-        ):
+        places = (base.joinpath(*path.parts[skip:]) for base in bases for skip in range(len(path.parts)))
+        files = list(filter(os.path.isfile, places))
+        if found := next((file for file in files if any(inside(base, file) for base in bases)), None):
             stored.path = os.path.realpath(found)
             if _is_lfs_pointer(found):
                 missing = f"it needs the data of {found}, which is a pointer; `git lfs pull` fetches it"
+        elif files:  # as in Hugging Face's cache
+            cause = f"{files[0]} is a link that leaves the data set"
+            missing = f"{cause}; set {_DATA_VARIABLE} to a folder that holds its target"
         else:
             missing = f"it needs the file {stored.path}; set {_DATA_VARIABLE} to the data set that has it"
     return missing
+
+
+def _content_of(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:  # the judge says why
+        return None
 
 
 def _is_lfs_pointer(path: Path) -> bool:

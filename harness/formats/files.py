@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.core.errors import UsageError
 from harness.core.records import Candidate, Problem
 from harness.formats import FORMATS
-from harness.formats.base import Code
+from harness.formats.base import MODEL_NEW, Code
 from harness.formats.folders import is_note, visible_files
 
 
@@ -23,9 +23,13 @@ def solution_files(folder: Path) -> list[Path]:
     return sorted(files, key=lambda path: path.suffix.lower() != ".py")
 
 
-def read_code(path: Path, offset: int | None = None, draft: int | None = None) -> Code:
+def read_code(
+    path: Path, offset: int | None = None, draft: int | None = None, function: str | None = None
+) -> Code:
     """The workspace's format takes any file for Python."""
-    return next(code for each in FORMATS if (code := each.read_code(path, offset, draft)))
+    return next(
+        code for each in FORMATS if (code := each.read_code(path, offset, draft, function or MODEL_NEW))
+    )
 
 
 def candidate_at(problem: Problem, name: str, path: Path, offset: int | None = None) -> Candidate:
@@ -45,8 +49,9 @@ def named(problem: Problem, files: Sequence[Path]) -> list[Candidate]:
 
 def with_other_drafts(candidate: Candidate) -> list[Candidate]:
     """The default draft keeps the answer's name, and so still counts as its sample."""
+    name = candidate.function or MODEL_NEW
     try:
-        numbers = [n for each in FORMATS for n in each.other_drafts(candidate.path, candidate.offset)]
+        numbers = [n for each in FORMATS for n in each.other_drafts(candidate.path, candidate.offset, name)]
     except UsageError:
         numbers = []  # its one row says why
     return [*(replace(candidate, name=f"{candidate.name}#{n}", draft=n) for n in numbers), candidate]

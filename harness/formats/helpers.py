@@ -48,11 +48,16 @@ def read_solution(
     path: Path, offset: int | None = None, draft: int | None = None, function: str | None = None
 ) -> Solution:
     """Raises UsageError if the file cannot be read, and Finding if it holds nothing to run."""
-    code = read_code(path, offset, draft)
+    code = read_code(path, offset, draft, function)
     source = code.source
     if function:
         if not Outline(source).may_define(function):
-            raise Finding(Status.COMPILE_ERROR, "no_model_new", f"the file has no {function}", phase="import")
+            raise Finding(
+                Status.COMPILE_ERROR,
+                "no_model_new",
+                f"the file defines no function called {function}",
+                phase="import",
+            )
         source += f"\nModelNew = {function}\n"
     return solution_of(path, source, code.warning)
 

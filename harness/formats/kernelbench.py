@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from harness.core import kernelbench
-from harness.core.errors import UsageError
 from harness.core.records import Problem
 from harness.formats import answers
 from harness.formats.base import Format, Options, Sample
@@ -28,7 +27,7 @@ class _KernelBench(Format):
 
     def samples(self, path: Path) -> list[Sample] | None:
         if path.is_dir():
-            return _in_folder(path)
+            return _in_folder(path) or None
         sample = _named(path, (".py", *answers.SUFFIXES))
         return [sample] if sample else None
 
@@ -44,12 +43,7 @@ def _in_folder(folder: Path) -> list[Sample]:
         for suffixes in ((".py",), answers.SUFFIXES)
     )
     have = {(sample.problem, sample.number) for sample in code}
-    if not (found := code + [each for each in raw if (each.problem, each.number) not in have]):
-        hint = (
-            "Name a folder of level_1_problem_19_sample_0_kernel.py or level1/19_ReLU.py, or a .jsonl file."
-        )
-        raise UsageError(f"--solutions {folder} holds no samples.", hint)
-    return found
+    return code + [each for each in raw if (each.problem, each.number) not in have]
 
 
 def _named(path: Path, suffixes: tuple[str, ...]) -> Sample | None:

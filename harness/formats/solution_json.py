@@ -1,6 +1,7 @@
 """A solution of SOL-ExecBench or FlashInfer Trace: JSON that holds its files and names its entry point."""
 
 import os
+import re
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +13,7 @@ from harness.formats.generated import checked, files_below, parse_json
 
 # Published solutions name the standard of their torch. Each torch sets its own, and a newer one refuses this.
 _OLD_STANDARD = "-std=c++17"
+_DEFINITION = re.compile(r'"definition"\s*:\s*"([^"\\]+)"')
 # One line, since a row's `line` would be taken for one of the JSON.
 _STUB = (
     "from harness.runtime.sets.solution import load; "
@@ -26,7 +28,7 @@ class _SolutionJson(Format):
             return False
         return '"entry_point"' in (text := read_text(path)) and '"sources"' in text
 
-    def read_code(self, path: Path, offset: int | None, draft: int | None) -> Code | None:
+    def read_code(self, path: Path, offset: int | None, draft: int | None, name: str) -> Code | None:
         if path.suffix.lower() != ".json" or offset is not None:
             return None
         solution = _read(path)
@@ -52,7 +54,7 @@ class _SolutionJson(Format):
         if path.is_dir():
             found = by_definition(path)
         else:
-            found = {_read(path).definition: [path]} if self.is_candidate(path) else {}
+            found = {_definition_of(path): [path]} if self.is_candidate(path) else {}
         numbered = ((name, *each) for name, files in found.items() for each in enumerate(files))
         return [Sample(name, number, file, str(file)) for name, number, file in numbered] or None
 
@@ -63,8 +65,18 @@ FORMAT = _SolutionJson()
 def by_definition(folder: Path) -> dict[str, list[Path]]:
     found = defaultdict(list)
     for path in filter(FORMAT.is_candidate, files_below(folder, "*.json")):
-        found[_read(path).definition].append(path)
+        found[_definition_of(path)].append(path)
     return found
+
+
+def _definition_of(path: Path) -> str:
+    """A flawed file that still names it gets a row, and does not hold up the others."""
+    try:
+        return _read(path).definition
+    except UsageError:
+        if found := _DEFINITION.search(read_text(path)):
+            return found[1]
+        raise
 
 
 def name_of(path: Path) -> str | None:

@@ -31,14 +31,7 @@ class Tree:
     @cached_property
     def _of_other_sets(self) -> dict[str, Path]:
         """Problems that share a name go by their folders."""
-        from harness.formats import FORMATS  # which imports this
-
-        root = Path(os.path.abspath(self.path))
-        names = (
-            {}
-            if self.files
-            else {path: each.problem_name(path) for each in FORMATS for path in each.collection(root)}
-        )
+        root, names = Path(os.path.abspath(self.path)), self._own_names
         if names and (self.levels or self.ids):
             raise UsageError(f"The problems in {self.path} have no numbers.", "Choose them by their names.")
         counts, found = Counter(names.values()), dict[str, Path]()
@@ -47,6 +40,17 @@ class Tree:
             if found.setdefault(name, path) != path:
                 raise UsageError(f"{found[name]} and {path} are both the problem '{name}'.", "Rename one.")
         return dict(sorted(found.items()))
+
+    @cached_property
+    def _own_names(self) -> dict[Path, str]:
+        from harness.formats import FORMATS  # which imports this
+
+        formats, root = () if self.files else FORMATS, Path(os.path.abspath(self.path))
+        return {path: each.problem_name(path) for each in formats for path in each.collection(root)}
+
+    def namesakes(self, name: str) -> list[str]:
+        """The problems that their own files call `name`."""
+        return [each for each, path in self._of_other_sets.items() if self._own_names[path] == name]
 
     @cached_property
     def files(self) -> dict[tuple[int, int], Path]:

@@ -132,6 +132,9 @@ class Workspace:
                     f"{where} solves problem {place[1]} of level {place[0]}, which {self.tree.path} lacks."
                 )
                 raise UsageError(message, "Check --problems, or leave it out with --level or --problem-ids.")
+            if self.tree and (several := self.tree.namesakes(name)):
+                message = f"{where} solves '{printable(name, 80)}', which may be any of {', '.join(several)}."
+                raise UsageError(message, "Give --problems a folder that holds only one of them.")
             hint = "Name KernelBench's checkout with --problems." if place else suggest(name, names)
             raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
 

@@ -32,6 +32,7 @@ class CaseSetup:
     source: str | None = None  # the reference's text; None reads the file
     root: str | None = None  # the workspace, whose modules can be imported
     lenient: bool = False  # it is judged as its set's own harness would
+    zeroes_outputs: bool = False
     lends_modules: bool = False  # candidates may import what the reference has loaded
 
 

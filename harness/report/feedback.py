@@ -41,7 +41,7 @@ _BY_REASON = {
     "no_code": "Answer with code.",
     "unclosed_fence": "Shorten the answer, so that the code fits.",
     "lost_indentation": "Indent the code.",
-    "no_model_new": "Define class ModelNew, with Model's constructor and forward arguments.",
+    "no_model_new": "Define it at the top level of the file, with the same arguments as the reference.",
     "build_failed": "Fix the build error that the file catches.",
     "out_of_bounds": "Guard every access with the tensor's true size.",
     "input_changed": "Write to a new tensor, and leave the inputs as they are.",

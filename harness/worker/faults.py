@@ -7,10 +7,22 @@ from harness.core.result import Finding, Status
 from harness.languages.cuda.extensions import BuildFailure
 from harness.protocol.worker import Failure
 from harness.runtime.models import line_in, written_in
+from harness.runtime.sets.solution import place_in_sources
 from harness.worker.missing_languages import missing_language
 
 
 def classify(error: BaseException, path: str, importing: bool, failed_builds: list[BuildFailure]) -> Finding:
+    finding = _classified(error, path, importing, failed_builds)
+    if finding is error or not (place := place_in_sources(error)):
+        return finding
+    return Finding(
+        finding.status, finding.reason, f"{place}: {finding.message}", **finding.details | {"line": None}
+    )
+
+
+def _classified(
+    error: BaseException, path: str, importing: bool, failed_builds: list[BuildFailure]
+) -> Finding:
     if isinstance(error, Finding):
         return error
     path = written_in(path)[0]

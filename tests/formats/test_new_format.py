@@ -30,7 +30,7 @@ class Listings(Format):
     def is_candidate(self, path):
         return path.suffix == ".listing"
 
-    def read_code(self, path, offset, draft):
+    def read_code(self, path, offset, draft, name):
         return Code(json.loads(path.read_text())["code"]) if self.is_candidate(path) else None
 
     def samples(self, path):

@@ -95,6 +95,22 @@ void run(torch::Tensor x, int64_t divisor, torch::Tensor y) {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }
 """
+ANSWER = """\
+The helper:
+```python
+def divided(x, by):
+    return x / by
+```
+The solution:
+```python
+def run(x, divisor):
+    return divided(x, divisor)
+```
+Its signature is:
+```python
+def run(x, divisor): ...
+```
+"""
 HEADER = "inline void divide(float* x, float* y, long n, float by) { while (n--) y[n] = x[n] / by; }\n"
 
 
@@ -183,10 +199,20 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "timer.py": "import torch\ntorch.cuda.Event.elapsed_time = None\nrun = lambda x, by: x / by\n",
         "on_gpu.py": "def run(x, divisor):\n    return x.cuda() / divisor\n",
         "escapes.json": solution({"../main.py": "go = 1"}, "../main.py::go"),
+        "raises.json": in_triton("x.no_such_method()"),
+        "answer.md": ANSWER,
+        "no_run.md": "```python\nclass ModelNew:\n    def run(self):\n        return 1\n```\n",
     }
     write(tmp_path, {"_beside.py": "def go(x, divisor, y):\n    y.copy_(x / divisor)\n"})
-    rows = judged(write(tmp_path, files), "check", "third", *list(files)[2:], "--device", device)
+    arguments = ("check", "third", *list(files)[2:], "--device", device, "--baseline", "jit")
+    rows = judged(write(tmp_path, files), *arguments)
+    assert "the function run" in rows["third", "no_run", "2"]["message"]
+    assert rows["third", "raises", "2"]["message"].startswith("main.py:5: AttributeError")
     assert verdicts(rows) == {
+        "raises": ("runtime_error", "incorrect"),
+        "baseline:jit": ("skipped", None),
+        "answer": ("torch_only", "correct"),
+        "no_run": ("compile_error", "not_compiled"),
         "passed": ("pass", "correct"),
         "returned": ("pass", "correct"),
         "one_short": ("incorrect", "correct"),  # 99% of the elements are enough there
@@ -197,6 +223,31 @@ def test_a_definition_gets_our_verdict_and_its_sets(tmp_path, device):
         "on_gpu": ("skipped", None) if device == "cpu" else ("torch_only", "correct"),
         "escapes": ("compile_error", "not_compiled"),
     }
+
+
+NEARLY = """\
+import time
+import torch
+
+zeros = torch.zeros
+torch.zeros = lambda *sizes, **options: time.sleep(0.02) or zeros(*sizes, **options)
+
+
+def run(x, divisor, y):
+    y.{}(x / divisor)
+    y[3] += 1
+"""
+
+
+@pytest.mark.slow
+def test_the_zeroing_of_outputs_is_timed_only_for_a_solution_that_relies_on_it(tmp_path):
+    files = {f"{write}.py": NEARLY.format(write) for write in ("copy_", "add_")}
+    write(tmp_path, files | of_workload() | {"quick.yaml": "min_rounds: 3\nmax_rounds: 3\n"})
+    rows = judged(tmp_path, "check", "third", *files, "--device", "cpu", "--config", "quick.yaml")
+    assert set(verdicts(rows).values()) == {("incorrect", "correct")}
+    plain, adding = (rows["third", name, "2"] for name in ("copy_", "add_"))
+    assert plain["lenient_time_us"] < 20_000 <= adding["lenient_time_us"]
+    assert "includes zeroing" in adding["warning"] and "zeroing" not in (plain["warning"] or "")
 
 
 TVM_FFI = """\
@@ -280,6 +331,35 @@ def test_problems_of_one_name_go_by_their_folders(tmp_path):
     assert list(problems(write(tmp_path, task("other")))) == ["first_third", "other", "second_third"]
 
 
+def samples(root):
+    found = Workspace(None, {}, {}, tree=Tree(str(root / "set"))).batches([root / "run"])
+    return [(each.problem.name, each.name, each.path.name) for each in found]
+
+
+def test_a_solution_for_a_name_that_two_problems_have_is_refused(tmp_path):
+    for name in ("set/first", "set/second"):
+        write(tmp_path / name, of_workload())
+    with pytest.raises(UsageError, match="may be any of first_third, second_third"):
+        samples(write(tmp_path, {"run/a.json": solution({"main.py": ""})}))
+
+
+def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path):
+    write(tmp_path / "set", task("one") | task("two"))
+    names = ("one.py", "one.md", "README.md", "_helper.py", "two/a.md", "two/b.py")
+    assert samples(write(tmp_path, {f"run/{name}": "" for name in names})) == [
+        ("one", "sample_0", "one.py"),
+        ("two", "sample_0", "b.py"),
+        ("two", "sample_1", "a.md"),
+    ]
+
+
+def test_a_solution_that_is_cut_off_holds_up_no_other(tmp_path):
+    write(tmp_path / "set", of_workload())
+    whole = json.dumps(solution({"main.py": "go = 1"}))
+    write(tmp_path, {"run/a.json": whole[:-9], "run/b.json": whole})
+    assert [name for _, _, name in samples(tmp_path)] == ["a.json", "b.json"]
+
+
 def test_what_a_problem_needs_is_said(tmp_path):
     files = task("package", reference=f"import no_such_package\n{TASK_REFERENCE}")
     files |= task("own_harness", reference="def other(): ...") | task("in_cuda", TASK.replace(": py", ": cu"))
@@ -312,10 +392,22 @@ def test_a_changed_helper_or_data_file_changes_the_problem(tmp_path):
     assert [before[name].content_hash == after[name].content_hash for name in after] == [False, False]
 
 
-def test_a_link_out_of_the_data_set_is_not_followed(tmp_path):
+def test_a_problem_is_known_by_its_content_and_not_by_its_place(tmp_path):
+    files = of_workload(inputs={"x": STORED})
+    here, there, other = (
+        problems(write(tmp_path / name, files | {"third/x.safetensors": data}))["third"].content_hash
+        for name, data in {"here": "12", "there": "12", "other": "13"}.items()
+    )
+    assert here == there != other
+
+
+def test_a_link_out_of_the_data_set_is_followed_only_into_a_folder_that_is_named(tmp_path, monkeypatch):
     files = {"sol/definition.json": DEFINITION, "sol/workload.jsonl": WORKLOAD | {"inputs": {"x": STORED}}}
     (write(tmp_path, files | {"secret": "key"}) / "sol/x.safetensors").symlink_to(tmp_path / "secret")
-    assert problems(tmp_path)["third"].data == ()
+    problem = problems(tmp_path)["third"]
+    assert problem.data == () and "is a link that leaves" in problem.cases[0].unmet
+    monkeypatch.setenv("FLASHINFER_TRACE_DIR", str(tmp_path))
+    assert problems(tmp_path)["third"].data == (tmp_path / "secret",)
 
 
 def of_workload(**changes):
@@ -343,6 +435,7 @@ def of_workload(**changes):
         (of_workload() | {"third/workload.jsonl": "{}\n" * 1001}, r"workload\.jsonl has more than 1000"),
         (of_workload(axes={"rows": 2**48}), r"the size 'rows \* cols' is 1\.8"),
         (of_workload(inputs={"x": STORED | {"path": "a/" * 10**3 + "x.safetensors"}}), r"length.*\.path`"),
+        (of_workload(inputs={"divisr": {"type": "scalar", "value": 3}}), r"jsonl:1: `inputs` has 'divisr'"),
         (of_workload(axes={}), r"workload\.jsonl:1: the axis rows has no value"),
         (of_workload(axes={"rows": -1}), r"workload\.jsonl:1.*`axes"),
         (of_workload(inputs={"x": {"type": "custom"}}), "`custom`"),

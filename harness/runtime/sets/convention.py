@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from harness.core.result import Finding, Status
 
 Function = Callable[..., Any]
@@ -13,6 +15,16 @@ class Convention:
 
     def bind(self, function: Function) -> Function:
         raise NotImplementedError
+
+
+class SetModel(torch.nn.Module):
+    """What a set's reference function is wrapped in."""
+
+    def __init__(self, convention: Convention) -> None:
+        super().__init__()
+
+    def __prepare_scriptable__(self) -> None:
+        raise Finding(Status.SKIPPED, "unmet_need", "TorchScript cannot take the references of this set")
 
 
 def run_reference(function: Function, device: str, *arguments: Any) -> Any:

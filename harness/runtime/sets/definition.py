@@ -13,7 +13,7 @@ from harness.core.definitions import Custom, Scalar, Stored, Suite, shape_of
 from harness.protocol.worker import CaseSetup
 from harness.runtime.models import load_module
 from harness.runtime.sets import conduct, rules
-from harness.runtime.sets.convention import Convention, Function, run_reference
+from harness.runtime.sets.convention import Convention, Function, SetModel, run_reference
 from harness.runtime.sets.draws import draw, dtype_of
 from harness.runtime.sets.solution import EntryPoint
 from harness.runtime.trees import tensors_in
@@ -23,10 +23,7 @@ def define(suite: str, setup: CaseSetup) -> dict[str, Any]:
     """A reference's names. The set's own rule judges only the lenient verdict."""
     case = _Case(msgspec.convert(json.loads(suite), Suite), setup)
 
-    class Model(torch.nn.Module):
-        def __init__(self, convention: Convention) -> None:
-            super().__init__()
-
+    class Model(SetModel):
         def forward(self, *inputs: Any) -> Any:
             return case.call_reference(*inputs)
 
@@ -49,8 +46,7 @@ class _Case(Convention):
             (shape_of(each, self._sizes), dtype_of(each)) for each in suite.definition.outputs.values()
         ]
         self._as_sol_execbench = setup.lenient and not suite.is_flashinfer
-        # It hands out zeros, on which a solution may rely there.
-        self._allocate = torch.zeros if self._as_sol_execbench else torch.empty
+        self._allocate = torch.zeros if setup.zeroes_outputs else torch.empty
 
     def call_reference(self, *inputs: Any) -> Any:
         return self._as_outputs(run_reference(self._module.run, self._device, *inputs))

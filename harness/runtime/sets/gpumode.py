@@ -14,7 +14,7 @@ from harness.protocol.worker import CaseSetup
 from harness.runtime import torch_private
 from harness.runtime.fake_gpu import fake_cuda, patched
 from harness.runtime.models import load_module
-from harness.runtime.sets.convention import Convention, Function, run_reference
+from harness.runtime.sets.convention import Convention, Function, SetModel, run_reference
 from harness.runtime.trees import tensors_in
 
 _EMPTY = (torch.empty, torch.empty_like)
@@ -31,10 +31,7 @@ def define(modules: Mapping[str, str], setup: CaseSetup) -> dict[str, Any]:
         )
     task = _Task(sys.modules["reference"], setup)
 
-    class Model(torch.nn.Module):
-        def __init__(self, convention: Convention) -> None:
-            super().__init__()
-
+    class Model(SetModel):
         def forward(self, data: Any) -> Any:
             return task.call_reference(data)
 

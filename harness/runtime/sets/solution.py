@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,18 @@ def load(
     if file.endswith(".py"):
         return EntryPoint(getattr(_import(folder, file), function), takes_destinations)
     return EntryPoint(_build(folder, list(sources), function, flags, for_torch), takes_destinations)
+
+
+def place_in_sources(error: BaseException) -> str | None:
+    """The innermost line of a solution's unpacked files that an exception passed through."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno or 0))
+    for folder in getattr(sys.modules.get(_PACKAGE), "__path__", ()):
+        for file, line in reversed(places):
+            if Path(file).is_relative_to(folder):
+                return f"{Path(file).relative_to(folder)}:{line}"
+    return None
 
 
 def _import(folder: Path, file: str) -> ModuleType:
