@@ -199,11 +199,7 @@ class _Plan:
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            if self._frozen:
-                built = ((module, case.build(module, model_class, follows=False)) for module in modules)
-                return {module: replace(entry, may_go_stale=False) for module, entry in built}
-            follows = case.follows_weights(modules[0], model_class)
-            return {module: case.build(module, model_class, follows) for module in modules}
+            return {module: case.build(module, model_class, self._frozen) for module in modules}
 
     def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
         """As the model will call them, with the process's own modules and switches."""

@@ -1,6 +1,5 @@
 """Fits the solutions of one judged case to the modules of a model."""
 
-from collections.abc import Iterable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -14,10 +13,11 @@ from harness.model.state import tensors_of
 from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of
 from harness.model.trace import trace
 from harness.runtime.models import Setup
-from harness.runtime.torch_private import storage_address
 from harness.runtime.trees import flatten, map_tensors, tensors_in, with_leaves
 from harness.worker.watching import is_plain
 from harness.worker.weights import assign, assigned_on_creation
+
+_WARM_UP_CALLS = 16  # a solution may pack or fold its weights only after some
 
 
 class JudgedCase:
@@ -27,7 +27,7 @@ class JudgedCase:
         self.setup = setup
         reference = setup.load_reference()
         self._agree = partial(agree, settings=settings, with_ties=hasattr(reference, "check_output"))
-        self._record = reference.CAPTURED
+        self._record, self._reference = reference.CAPTURED, reference.Model
         self._inputs = setup.make_inputs(reference, setup.seed)
         self._args, self._kwargs = reference.as_called(*self._inputs)
         self.key = key_of(self._args, self._kwargs)
@@ -60,44 +60,54 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._names = list(found.weights)
 
-    def build(self, module: nn.Module, model_class: Any, follows: bool) -> Entry:
+    def build(self, module: nn.Module, model_class: Any, frozen: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         weights = self._weights(module)
         fixed = {at: self._inputs[at] for at in self._record["fixed_inputs"]}
         expected = module.forward(*self._args, **self._kwargs)
         for by_name in ({}, dict(zip(self._names, weights, strict=True))):
-            solution, output = self._construct(model_class, weights, by_name)
-            if self._agree(output, expected):
-                is_shared = not (by_name or any(each.data_ptr() % ALIGNMENT for each in weights))
-                return Entry(
-                    solution, weights, fixed, _template(output, expected), not (follows and is_shared)
-                )
-        raise Unsuitable("it does not give the module's output with the module's weights")
+            copies = [each.detach().clone() for each in weights]  # it may write into them
+            solution = self._construct(model_class, copies, by_name)
+            if self._agree(output := solution(*self._inputs), expected):
+                break
+        else:
+            raise Unsuitable("it does not give the module's output with the module's weights")
+        entry = Entry(solution, weights, fixed, _template(output, expected), may_go_stale=not frozen)
+        if not by_name:
+            for _ in range(_WARM_UP_CALLS):
+                solution(*self._inputs)
+            shared = list(map(_may_share, copies, weights))
+            if not frozen and all(shared):
+                entry.may_go_stale = not self._follows(model_class, solution, copies)
+            given = [_alias(w) if may else w.detach().clone() for w, may in zip(weights, shared, strict=True)]
+            entry.solution = self._construct(model_class, given, {})
+            entry(self._inputs)  # while its folder can still be imported from
+        return entry
 
-    def follows_weights(self, module: nn.Module, model_class: Any) -> bool:
-        """Whether after a write that torch does not count, it gives just what a new instance gives."""
-        weights = [each.detach().clone() for each in self._weights(module)]
+    def _follows(self, model_class: Any, solution: Any, weights: list[torch.Tensor]) -> bool:
+        """Overwrites its weights unseen by torch. It must then be right, and equal a new instance."""
         if not all(map(torch.is_floating_point, weights)):  # indices and masks cannot safely be changed
             return False
-        solution, _ = self._construct(model_class, weights, {})
-        for weight in weights:
-            weight.data.copy_(weight.double() * 1.25 + 2**-5)
-        after = [each.clone() for each in tensors_in(solution(*self._inputs))]
-        fresh = tensors_in(self._construct(model_class, weights, {})[1])
-        return all(torch.equal(*pair) for pair in zip(after, fresh, strict=True))
+        for is_signed in (True, False):  # a variance must not be negative
+            others = [_drawn_like(each, is_signed) for each in weights]
+            expected = self._construct(self._reference, others, {})(*self._inputs)
+            if all(each.isfinite().all() for each in tensors_in(expected)):
+                break
+        for weight, other in zip(weights, others, strict=True):
+            weight.data.copy_(other)
+        after = map_tensors(torch.clone, solution(*self._inputs))
+        fresh = self._construct(model_class, others, {})(*self._inputs)
+        pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
+        return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
 
     def _construct(
         self, model_class: Any, weights: list[torch.Tensor], by_name: dict[str, torch.Tensor]
-    ) -> tuple[Any, Any]:
-        """A solution, and its first output."""
-        copies = [each.detach().clone() for each in weights]  # a constructor may write into them
+    ) -> Any:
         with assigned_on_creation(model_class, by_name):
-            given: Any = SimpleNamespace(get_init_inputs=partial(list, copies))
+            given: Any = SimpleNamespace(get_init_inputs=partial(list, weights))
             solution = self.setup.make_model(given, model_class)
         assign(tensors_of(solution) if isinstance(solution, nn.Module) else {}, by_name)
-        output = solution(*self._inputs)
-        _share_memory(solution, copies, weights)  # only now, since a first call may write into them
-        return solution, output
+        return solution
 
     def are_right(self, entries: dict[nn.Module, Entry]) -> bool:
         """A solution that keeps weights in a global is right only for the module that came last."""
@@ -118,20 +128,22 @@ class JudgedCase:
         return [own[path] for path in self._record["weights"]]
 
 
-def _share_memory(solution: Any, copies: Iterable[torch.Tensor], weights: Iterable[torch.Tensor]) -> None:
-    """Where the solution holds a weight as it is, or a view of one, it gets the model's own memory."""
-    originals = {
-        storage_address(copy.untyped_storage()): weight
-        for copy, weight in zip(copies, weights, strict=True)
-        if layout(copy) == layout(weight) and weight.data_ptr() % ALIGNMENT == 0 and torch.equal(copy, weight)
-    }
-    for tensor in filter(is_plain, tensors_of(solution).values() if isinstance(solution, nn.Module) else ()):
-        weight = originals.get(storage_address(tensor.untyped_storage()))
-        if weight is not None and weight.dtype == tensor.dtype:
-            offset = int(weight.storage_offset() + tensor.storage_offset())
-            tensor.data = tensor.new_empty(0).set_(
-                weight.untyped_storage(), offset, tensor.shape, tensor.stride()
-            )
+def _may_share(copy: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether a solution that was given `copy` can be given the model's own memory."""
+    return layout(copy) == layout(weight) and torch.equal(copy, weight) and weight.data_ptr() % ALIGNMENT == 0
+
+
+def _alias(weight: torch.Tensor) -> torch.Tensor:
+    """Unlike `detach`, gives an ordinary tensor for one that was made in inference mode."""
+    alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+
+
+def _drawn_like(weight: torch.Tensor, is_signed: bool) -> torch.Tensor:
+    """Of the same size, but with other signs, zeros and order."""
+    size = float(weight.float().abs().nan_to_num(0, 0).mean()) or 1.0
+    values = torch.randn(weight.shape, device=weight.device) * size
+    return torch.empty_like(weight).copy_(values if is_signed else values.abs())
 
 
 def _template(output: Any, expected: Any) -> Any:

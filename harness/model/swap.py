@@ -125,8 +125,9 @@ class Swap:
             return False
         return not entry.fixed or all(torch.equal(inputs[at], real) for at, real in entry.fixed.items())
 
-    def _stamp(self) -> list[int]:
-        return [*map(torch.Tensor.data_ptr, self._weights), *map(torch_private.write_count, self._counted)]
+    def _stamp(self) -> list[Any]:
+        places = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in self._weights]
+        return [*places, *map(torch_private.write_count, self._counted)]
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:

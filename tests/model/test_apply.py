@@ -47,6 +47,28 @@ OF_LINEAR = {
 }
 # It is judged as a plain linear layer, and each test chooses what else it does.
 FUSSY = """
+def kept(self, key, make):
+    if getattr(self, "key", None) != key:
+        self.key, self.kept = key, make(self.weight)
+    return self.kept
+
+
+def at_address(self):
+    address = kept(self, 0, torch.Tensor.data_ptr)
+    assert address == self.weight.data_ptr(), "this pointer would dangle"
+    return self.weight
+
+
+KEEPS = {
+    "by_version": lambda self: kept(self, (self.weight.data_ptr(), self.weight._version), torch.clone),
+    "late": lambda self: kept(self, 0, torch.clone) if self.calls > 5 else self.weight,
+    "zeros": lambda self: self.weight * kept(self, 0, lambda weight: weight != 0),
+    "order": lambda self: self.weight.sort()[0].gather(1, kept(self, 0, lambda w: w.argsort().argsort())),
+    "no_tail": lambda self: self.weight * (torch.arange(8, device=self.weight.device) < 7),
+    "address": at_address,
+}
+
+
 def fussy(self, x):
     habit = os.environ.get("HABIT")
     if habit == "imports":
@@ -55,6 +77,9 @@ def fussy(self, x):
         torch.set_float32_matmul_precision("high")
     if habit == "folds" and not hasattr(self, "is_folded"):
         self.is_folded = self.weight.mul_(2) is not None
+    if habit in KEEPS:
+        self.calls = getattr(self, "calls", 0) + 1
+        return x @ KEEPS[habit](self).t() + self.bias
     y = x @ self.weight.t() / (2 if habit == "folds" else 1) + self.bias
     y[0, 0] += habit == "errs"
     return y
@@ -149,10 +174,11 @@ def test_audit_accepts_what_capture_writes(judged):
 
 
 @pytest.mark.parametrize(("make", "calls"), [(convolutional, 3), (encoder, 1)])
-def test_outputs_are_unchanged_and_the_model_comes_back(judged, make, calls):
+def test_outputs_are_unchanged_and_the_model_comes_back(judged, monkeypatch, make, calls):
     model, x = judged.model(make)
     expected, names = model(x), list(model.state_dict())
     with harness.apply(model, judged.root / "results" / "run", min_speedup=0) as applied:
+        monkeypatch.delattr(swap, "_checksum")  # these solutions keep nothing
         torch.testing.assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
         assert (applied.solution_calls, applied.original_calls) == (calls, 0)
         assert list(model.state_dict()) == names
@@ -259,6 +285,32 @@ def test_no_way_of_writing_leaves_a_solution_stale(judged, tmp_path, solution, c
     taken_before.add_(1)
     torch.testing.assert_close(model(x), by_hand(model, x))
     assert applied.solution_calls == calls
+
+
+@pytest.mark.parametrize(
+    ("habit", "calls"),
+    [("by_version", 0), ("late", 0), ("zeros", 1), ("order", 0), ("no_tail", 0), ("address", 2)],
+)
+def test_nothing_that_a_solution_keeps_of_its_weights_goes_stale(judged, tmp_path, monkeypatch, habit, calls):
+    monkeypatch.setenv("HABIT", habit)
+    model, x = judged.model(linears)
+    for layer in model if habit == "no_tail" else model[1:]:
+        layer.weight[:, 7] = 0
+    applied = harness.apply(model, judged.run_with(tmp_path, fussy=2), min_speedup=0)
+    assert [each.modules for each in applied.replaced] == [("0", "1")]
+    for layer in model:
+        layer.weight.data += torch.randn_like(layer.weight)
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert applied.solution_calls == calls
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:1].expand(8, 8)])
+def test_another_view_of_a_weights_memory_runs_the_original(judged, tmp_path, view):
+    model, x = judged.model(linears)
+    applied = harness.apply(model, judged.run_with(tmp_path, same=2), min_speedup=0)
+    model[0].weight.data = view(model[0].weight.data)
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert applied.solution_calls == 1
 
 
 @pytest.mark.parametrize(
