@@ -6,6 +6,7 @@ import os
 import statistics
 import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -46,6 +47,15 @@ def _other_threads_run() -> bool:
             if thread != own and state_of(f"self/task/{thread}") == b"R":
                 return True
     return False
+
+
+def waited_us() -> float:
+    """How long the threads of this process have stood in line for a core, all together."""
+    total_ns = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended, or the kernel does not count
+            total_ns += int((thread / "schedstat").read_text().split()[1])
+    return total_ns / 1e3
 
 
 def await_idle(patience_s: float = _IDLE_PATIENCE_S) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.judge.contention import Contention
+from harness.judge.contention import Contention, waited_us
 from harness.judge.exchange import Exchange
 from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
@@ -31,6 +31,7 @@ class Side:
 
     samples: Samples
     elapsed_us: float
+    waited_us: float = 0.0  # for a core. It is known only of the reference, on the CPU
 
     @property
     def overhead_us(self) -> float:
@@ -171,8 +172,9 @@ class Rounds:
             with self._reference.blamed():
                 self.timer.take_memory_back(reused=True)
                 self._await_calm()
-                started = time.perf_counter()
-                ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started))
+                waited = (lambda: 0.0) if exchange.arena.data.is_cuda else waited_us
+                before, started = waited(), time.perf_counter()
+                ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started), waited() - before)
             self._copies_us[hides_host].append(timed_inputs.copy_us)
             self.check.remember(timed_inputs.described, len(sets) - 1 if only_last else 0)
             exchange.wipe(len(sets))

@@ -36,6 +36,7 @@ _FEWEST_ROUNDS = 3
 FEWEST_TIMING_CALLS = 1 + _FEWEST_ROUNDS
 _ROUNDS_TO_CONVICT, _SECONDS_TO_CONVICT = 15, 3
 _UNEVEN = 1.1
+_MOSTLY_WAITING, _PARTLY_WAITING = 0.25, 0.8
 _REPEAT_S = 1.5
 _SLOW_US = 50_000
 _STATEFUL_WARM_UP_CALLS = 3
@@ -97,12 +98,17 @@ def time_both(
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
+    unhindered = _unhindered_share(played, found)
+    if not cause and unhindered < _MOSTLY_WAITING:
+        cause = "other work kept the cores busy, and the reference spent most of its time waiting for them"
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
     if cause:
         return ruled_out(_claimed_us(played), cause)
     reference_us, time_us = found.reference_time_us, found.time_us
     warnings = disturbances() if on_gpu else []
+    if unhindered < _PARTLY_WAITING:
+        warnings.append("other work kept the cores busy, so both times may be too long")
     if time_us > _UNEVEN * found.undisturbed_us:
         warnings.append(
             f"most calls take {found.undisturbed_us:,.1f} us, but the slow ones count too; "
@@ -248,6 +254,14 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
     fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
+
+
+def _unhindered_share(played: list[Round], found: Estimate) -> float:
+    """What is left of the reference's time without waits for a core. OpenMP's calls can be all waiting."""
+    if not any(each.reference.waited_us for each in played):
+        return 1.0
+    left_us = ((each.reference.elapsed_us - each.reference.waited_us) / each.calls for each in played)
+    return statistics.median(left_us) / found.reference_time_us
 
 
 def _claimed_us(played: list[Round]) -> float:
