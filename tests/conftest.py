@@ -37,7 +37,8 @@ def _lacking(marker: str) -> str | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """All tests share the daemons in one folder, which saves each run the import of torch."""
-    # Tests share the cores, so threads that spin would only hold up other tests and blur their clocks.
+    # Tests share the cores, so more threads would only hold up other tests, and have their times ruled out.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         # Where Python may write no bytecode, each of hundreds of commands would compile the package anew.

@@ -49,13 +49,23 @@ def _other_threads_run() -> bool:
     return False
 
 
-def waited_us() -> float:
-    """How long the threads of this process have stood in line for a core, all together."""
-    total_ns = 0
+class CoreWaits:
+    """How long the threads of this process stand in line for a core, from now on."""
+
+    def __init__(self) -> None:
+        self._before = _waits_ns()
+
+    def longest_us(self) -> float:
+        waits = (now - self._before.get(thread, 0) for thread, now in _waits_ns().items())
+        return max(waits, default=0) / 1e3
+
+
+def _waits_ns() -> dict[str, int]:
+    waits = {}
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has ended, or the kernel does not count
-            total_ns += int((thread / "schedstat").read_text().split()[1])
-    return total_ns / 1e3
+            waits[thread.name] = int((thread / "schedstat").read_text().split()[1])
+    return waits
 
 
 def await_idle(patience_s: float = _IDLE_PATIENCE_S) -> bool:

@@ -20,6 +20,7 @@ _MESSAGE_US = 1000
 _SHARE_OF_OVERHEAD, _SHARE_OF_CALLS = 0.25, 0.05
 _SLOWEST_COPY_GBPS = {"cuda": 200, "cpu": 0.5}
 _FLOOR_SHARE = 0.9
+_RUINOUS_WAITING, _WAKING_US = 0.25, 1000
 _PROBES = 16
 _PROBE = "probe"  # left out like a stress, if it ends the CUDA context
 
@@ -41,6 +42,21 @@ def beyond_the_clock(rounds: Sequence[Round], time_us: float, copy_us: float) ->
             return None
         hidden_us.append(unexplained / each.calls)
     return f"on the judge's clock each call took about {min(hidden_us):.0f} us longer"
+
+
+def waiting_share(rounds: Sequence[Round]) -> float:
+    """How much of a round one of the reference's threads waited for a core, on average."""
+    sides = (each.reference for each in rounds)
+    return statistics.fmean(
+        (side.waited_us > _WAKING_US) * side.waited_us / side.elapsed_us for side in sides
+    )
+
+
+def on_busy_cores(waiting: float) -> str | None:
+    """Threads that spin while one of them waits can make a call a hundred times as long."""
+    if waiting < _RUINOUS_WAITING or torch.get_num_threads() == 1:
+        return None
+    return "other work kept the cores busy while the reference was timed; end it, or set OMP_NUM_THREADS=1"
 
 
 def copying_us(size: int, reference: Reference) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.judge.contention import Contention, waited_us
+from harness.judge.contention import Contention, CoreWaits
 from harness.judge.exchange import Exchange
 from harness.judge.outside_clock import OutsideClock, duration_us
 from harness.judge.timed_check import TimedCheck
@@ -172,9 +172,10 @@ class Rounds:
             with self._reference.blamed():
                 self.timer.take_memory_back(reused=True)
                 self._await_calm()
-                waited = (lambda: 0.0) if exchange.arena.data.is_cuda else waited_us
-                before, started = waited(), time.perf_counter()
-                ours = Side(self.timer.sample(timed_inputs, delay_us), _since(started), waited() - before)
+                waits = None if exchange.arena.data.is_cuda else CoreWaits()
+                started = time.perf_counter()
+                samples = self.timer.sample(timed_inputs, delay_us)
+                ours = Side(samples, _since(started), waits.longest_us() if waits else 0.0)
             self._copies_us[hides_host].append(timed_inputs.copy_us)
             self.check.remember(timed_inputs.described, len(sets) - 1 if only_last else 0)
             exchange.wipe(len(sets))

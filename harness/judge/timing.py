@@ -13,7 +13,14 @@ from harness.judge.ceilings import rates
 from harness.judge.confirmation import confirm
 from harness.judge.estimate import UNDISTURBED_CALLS, Estimate, estimate
 from harness.judge.exchange import Exchange
-from harness.judge.false_times import below_the_floor, beyond_the_clock, copying_us, wall_beyond_the_clock
+from harness.judge.false_times import (
+    below_the_floor,
+    beyond_the_clock,
+    copying_us,
+    on_busy_cores,
+    waiting_share,
+    wall_beyond_the_clock,
+)
 from harness.judge.lowered import lowered_time_us
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import both_fit
@@ -36,13 +43,14 @@ _FEWEST_ROUNDS = 3
 FEWEST_TIMING_CALLS = 1 + _FEWEST_ROUNDS
 _ROUNDS_TO_CONVICT, _SECONDS_TO_CONVICT = 15, 3
 _UNEVEN = 1.1
-_MOSTLY_WAITING, _PARTLY_WAITING = 0.25, 0.8
+_NOTABLE_WAITING = 0.15
 _REPEAT_S = 1.5
 _SLOW_US = 50_000
 _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
 _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
+_PLACEMENT_ON_CPU = 0.1  # the same, as a share of the time
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
@@ -98,16 +106,15 @@ def time_both(
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
-    unhindered = _unhindered_share(played, found)
-    if not cause and unhindered < _MOSTLY_WAITING:
-        cause = "other work kept the cores busy, and the reference spent most of its time waiting for them"
+    waiting = waiting_share(played)
+    cause = cause or on_busy_cores(waiting)
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
     if cause:
         return ruled_out(_claimed_us(played), cause)
     reference_us, time_us = found.reference_time_us, found.time_us
     warnings = disturbances() if on_gpu else []
-    if unhindered < _PARTLY_WAITING:
+    if waiting > _NOTABLE_WAITING:
         warnings.append("other work kept the cores busy, so both times may be too long")
     if time_us > _UNEVEN * found.undisturbed_us:
         warnings.append(
@@ -131,8 +138,8 @@ def time_both(
     if cause:
         return ruled_out(time_us, cause)
     reference_wall_us = _reference_wall_time(exchange, start)
-    common_us = _PLACEMENT_US if on_gpu else 0
-    speedup = found.speedup.widened(math.log1p(common_us / min(time_us, reference_us)))
+    common = _PLACEMENT_US / min(time_us, reference_us) if on_gpu else _PLACEMENT_ON_CPU
+    speedup = found.speedup.widened(math.log1p(common))
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)
@@ -256,14 +263,6 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
 
 
-def _unhindered_share(played: list[Round], found: Estimate) -> float:
-    """What is left of the reference's time without waits for a core. OpenMP's calls can be all waiting."""
-    if not any(each.reference.waited_us for each in played):
-        return 1.0
-    left_us = ((each.reference.elapsed_us - each.reference.waited_us) / each.calls for each in played)
-    return statistics.median(left_us) / found.reference_time_us
-
-
 def _claimed_us(played: list[Round]) -> float:
     return statistics.fmean(us for each in played for us in each.candidate.samples.times_us)
 
@@ -296,7 +295,7 @@ def _wall_time(exchange: Exchange, start: _Start, played: list[Round]) -> tuple[
         if not doubt or attempt == _WALL_ATTEMPTS:
             break
         if elapsed_us < _LONGEST_WALL_US:
-            count *= 2  # which outweighs the messages' delay on a busy machine
+            count *= 4 if elapsed_us < _WALL_US else 2  # which outweighs the messages' delay
     exchange.link.ask("timing", messages.Rest())
     return wall_us, doubt
 

@@ -13,6 +13,8 @@ import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _NEVER = -1
+_PIECE_BYTES = 2**15
+_SPARE_BYTES = 2**25  # a freed block is just too small for an aligned one of its size, so the heap creeps
 # Setting any option stops glibc from raising its thresholds, so these are the ones at which it ends up.
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
 _libc = ctypes.CDLL(None)
@@ -21,6 +23,9 @@ _libc = ctypes.CDLL(None)
 def keep_freed_memory() -> None:
     _libc.mallopt(_MMAP_MAX, 0)
     _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+    # Gaps in the heap are used first, and their pages may have been given back or be shared with the parent.
+    for piece in [np.empty(_PIECE_BYTES, np.uint8) for _ in range(_SPARE_BYTES // _PIECE_BYTES)]:
+        piece[:: mmap.PAGESIZE] = 0
 
 
 def return_freed_memory() -> None:
@@ -36,4 +41,4 @@ def resident_bytes() -> int:
 def have_pages_ready(size: int) -> None:
     """Other tensors may have taken what a call freed, and the heap must not grow while it is timed."""
     with contextlib.suppress(MemoryError):  # the call may still fit
-        np.empty(size, np.uint8)[:: mmap.PAGESIZE] = 0
+        np.empty(size + _SPARE_BYTES, np.uint8)[:: mmap.PAGESIZE] = 0

@@ -14,6 +14,7 @@ import torch
 from harness.runtime import heap, torch_private
 from harness.runtime.cuda_memory import reserved_bytes, reset_persisting_l2
 from harness.runtime.signals import Signal, Signals
+from harness.runtime.threads import wake_threads
 from harness.runtime.trees import raw_bytes, tensors_in
 
 # Bound now, before a candidate can replace them.
@@ -147,6 +148,8 @@ class Timer:
         saved = [(raw_bytes(t), raw_bytes(t).clone()) for t in tensors_in(self.inputs)] if restore else []
         host: list[float] = []
         whole: list[float] = []
+        if not self._on_gpu:
+            wake_threads()
         held = self._start_counting_memory()
         while len(whole) < (calls or 2) or (not calls and sum(whole[1:]) < _WARM_UP_S):
             self._restore_shapes()
@@ -252,6 +255,7 @@ class Timer:
 
     def _sample_cpu(self, calls: Calls) -> Samples:
         times = []
+        wake_threads()
         for call in range(calls.count):
             self._restore_shapes()
             inputs = calls.load(call, self.inputs)

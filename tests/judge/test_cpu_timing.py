@@ -1,6 +1,7 @@
 """On the CPU, neither side of a timing pays for new pages or for the other's threads."""
 
 import hashlib
+import os
 import subprocess
 import sys
 import threading
@@ -33,6 +34,21 @@ def test_both_sides_keep_freed_memory_while_they_are_timed(tmp_path):
     (tmp_path / "few.yaml").write_text("{trials: 1, stress: false, min_rounds: 3, max_rounds: 3}")
     done = run(tmp_path, "--device", "cpu", "--config", "few.yaml")
     assert done.statuses == {"same": "torch_only"} and "counted" in done.log("same")
+
+
+@pytest.mark.slow
+def test_a_time_is_ruled_out_if_the_references_threads_wait_for_a_core(tmp_path):
+    busy = "x + 1 + 0 * torch.ones(2**21).cos().sum()"
+    write_problem(tmp_path, {"same": torch_candidate("x + 1")}, REFERENCE.replace("x + 1", busy))
+    (tmp_path / "few.yaml").write_text("{trials: 1, stress: false, min_rounds: 3, max_rounds: 3}")
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        threads = {"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
+        row = run(tmp_path, "--device", "cpu", "--config", "few.yaml", "--no-daemon", **threads).rows["same"]
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert row["speedup"] is None and "kept the cores busy" in row["warning"]
 
 
 def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):
@@ -77,3 +93,24 @@ print(faults())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE_S)
     assert int(done.stdout) < 1000, done.stderr  # 16,384 without
+
+
+def test_neither_gaps_in_the_heap_nor_its_creeping_cost_new_pages():
+    script = """
+import os, resource
+import numpy as np
+from harness.runtime import heap
+
+def faults(count):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    blocks = [np.ones(2**16, np.uint8) for _ in range(count)]
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+kept = [np.ones(2**16, np.uint8) for _ in range(200)][::2]
+if not os.fork():
+    heap.keep_freed_memory()
+    heap.have_pages_ready(0)
+    print(faults(300))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert int(done.stdout) < 400, done.stderr  # 4,800 without
