@@ -13,7 +13,7 @@ import numpy as np
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _NEVER = -1
-_PIECE_BYTES = 2**15
+_PIECE_BYTES = 2**13
 _SPARE_BYTES = 2**25  # a freed block is just too small for an aligned one of its size, so the heap creeps
 # Setting any option stops glibc from raising its thresholds, so these are the ones at which it ends up.
 _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
