@@ -48,6 +48,11 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(daemon.stop)
 
 
+def pytest_xdist_auto_num_workers() -> int:
+    """One more than there are cores, since many tests mostly wait."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         for marker in ("browser", "gpu", "nvcc"):
