@@ -20,5 +20,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+# pip would use one core for this. Like pip, it passes over files that do not parse.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
