@@ -14,7 +14,7 @@ from harness.cli.options import evaluation_options, tree_options
     "--solutions",
     metavar="PATH",
     multiple=True,
-    help="A KernelBench run, or a .jsonl of answers. Repeatable.",
+    help="A folder of samples, or a .jsonl of answers. Repeatable.",
 )
 @evaluation_options
 def run(targets: tuple[str, ...], **options: Any) -> None:

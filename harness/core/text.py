@@ -120,3 +120,8 @@ def printable(text: str, limit: int = 4000) -> str:
     """`text` cut to `limit` characters, with nothing left that a terminal would act on."""
     text = CONTROL.sub("?", _ESCAPE_SEQUENCE.sub("", text))
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def natural(name: str) -> list[int | str]:
+    """A key that sorts sample_2 before sample_10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,18})", name))]

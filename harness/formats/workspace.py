@@ -138,7 +138,7 @@ class Workspace:
             hint = "Name KernelBench's checkout with --problems." if place else suggest(name, names)
             raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
 
-        if not (found := read_batches(paths, find)):
+        if not (found := read_batches(paths, self.problem_names(), find)):
             raise UsageError(
                 "No sample solves one of the chosen problems.", "Check --level and --problem-ids."
             )

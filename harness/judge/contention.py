@@ -17,6 +17,7 @@ _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of a
 _QUICK_IN_A_ROW = 2
 _IDLE_PATIENCE_S, _MEMORY_PATIENCE_S = 2, 0.4
 _THREADS_PATIENCE_S = 0.03
+_WAKING_NS = 10**6
 _READS, _READ_DELAY_US, _SLOWER = 4, 100, 1.07
 
 _fastest_read_us = math.inf
@@ -54,10 +55,15 @@ class CoreWaits:
 
     def __init__(self) -> None:
         self._before = _waits_ns()
+        self._started_ns = time.perf_counter_ns()
 
-    def longest_us(self) -> float:
-        waits = (now - self._before.get(thread, 0) for thread, now in _waits_ns().items())
-        return max(waits, default=0) / 1e3
+    def share(self) -> float:
+        """Of the time since, for the thread that has waited longest."""
+        elapsed_ns = time.perf_counter_ns() - self._started_ns
+        longest_ns = max(
+            (now - self._before.get(thread, 0) for thread, now in _waits_ns().items()), default=0
+        )
+        return longest_ns / elapsed_ns if longest_ns > _WAKING_NS else 0.0
 
 
 def _waits_ns() -> dict[str, int]:

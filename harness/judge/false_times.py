@@ -20,7 +20,7 @@ _MESSAGE_US = 1000
 _SHARE_OF_OVERHEAD, _SHARE_OF_CALLS = 0.25, 0.05
 _SLOWEST_COPY_GBPS = {"cuda": 200, "cpu": 0.5}
 _FLOOR_SHARE = 0.9
-_RUINOUS_WAITING, _WAKING_US = 0.25, 1000
+_RUINOUS_WAITING = 0.25
 _PROBES = 16
 _PROBE = "probe"  # left out like a stress, if it ends the CUDA context
 
@@ -42,14 +42,6 @@ def beyond_the_clock(rounds: Sequence[Round], time_us: float, copy_us: float) ->
             return None
         hidden_us.append(unexplained / each.calls)
     return f"on the judge's clock each call took about {min(hidden_us):.0f} us longer"
-
-
-def waiting_share(rounds: Sequence[Round]) -> float:
-    """How much of a round one of the reference's threads waited for a core, on average."""
-    sides = (each.reference for each in rounds)
-    return statistics.fmean(
-        (side.waited_us > _WAKING_US) * side.waited_us / side.elapsed_us for side in sides
-    )
 
 
 def on_busy_cores(waiting: float) -> str | None:

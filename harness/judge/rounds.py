@@ -31,7 +31,7 @@ class Side:
 
     samples: Samples
     elapsed_us: float
-    waited_us: float = 0.0  # for a core. It is known only of the reference, on the CPU
+    waiting: float = 0.0  # the share spent waiting for a core. It is known only of the reference, on the CPU
 
     @property
     def overhead_us(self) -> float:
@@ -55,12 +55,18 @@ class Round:
 
 
 class _TimedCopies(TimedInputs):
-    """On a GPU, also times how long the first call's outputs take to be copied out."""
+    """Also measures the first call's copying out on a GPU, and the waits for a core on the CPU."""
 
     def __init__(self, exchange: Exchange, trees: list[Any], inputs: list[Any], hides_host: bool) -> None:
         super().__init__(exchange.arena, exchange.layout, trees, inputs)
         self._hides_host = hides_host
         self._events: list[torch.cuda.Event] = []
+        self.waits: CoreWaits | None = None
+
+    def load(self, call: int, inputs: list[Any]) -> list[Any]:
+        if not (call or self._arena.data.is_cuda):  # only now, since waking the threads makes them wait too
+            self.waits = CoreWaits()
+        return super().load(call, inputs)
 
     @property
     def copy_us(self) -> float:
@@ -172,10 +178,11 @@ class Rounds:
             with self._reference.blamed():
                 self.timer.take_memory_back(reused=True)
                 self._await_calm()
-                waits = None if exchange.arena.data.is_cuda else CoreWaits()
                 started = time.perf_counter()
                 samples = self.timer.sample(timed_inputs, delay_us)
-                ours = Side(samples, _since(started), waits.longest_us() if waits else 0.0)
+                ours = Side(
+                    samples, _since(started), timed_inputs.waits.share() if timed_inputs.waits else 0.0
+                )
             self._copies_us[hides_host].append(timed_inputs.copy_us)
             self.check.remember(timed_inputs.described, len(sets) - 1 if only_last else 0)
             exchange.wipe(len(sets))

@@ -18,7 +18,6 @@ from harness.judge.false_times import (
     beyond_the_clock,
     copying_us,
     on_busy_cores,
-    waiting_share,
     wall_beyond_the_clock,
 )
 from harness.judge.lowered import lowered_time_us
@@ -50,7 +49,7 @@ _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
 _LARGEST_OFFSET_US = 0.25
 _PLACEMENT_US = 0.2  # how far apart two processes may time one kernel, by where their memory lies
-_PLACEMENT_ON_CPU = 0.1  # the same, as a share of the time
+_PLACEMENT_ON_CPU = 10, 0.1  # the same, and a share of the time on top
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
@@ -106,7 +105,7 @@ def time_both(
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
-    waiting = waiting_share(played)
+    waiting = statistics.fmean(each.reference.waiting for each in played)
     cause = cause or on_busy_cores(waiting)
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
@@ -138,8 +137,8 @@ def time_both(
     if cause:
         return ruled_out(time_us, cause)
     reference_wall_us = _reference_wall_time(exchange, start)
-    common = _PLACEMENT_US / min(time_us, reference_us) if on_gpu else _PLACEMENT_ON_CPU
-    speedup = found.speedup.widened(math.log1p(common))
+    common_us, common_share = (_PLACEMENT_US, 0) if on_gpu else _PLACEMENT_ON_CPU
+    speedup = found.speedup.widened(math.log1p(common_share + common_us / min(time_us, reference_us)))
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)

@@ -213,7 +213,7 @@ class _Plan:
             raise Unsuitable(f"each call sets {switch} for the whole program; put it back after the call")
         if (here := case.speedup(*next(iter(entries.items())))) < self._min_speedup:
             reason = f"its speedup over the module itself is {here:.2f}x"
-            if any(entry.may_go_stale and entry.weights for entry in entries.values()):
+            if any(entry.summed for entry in entries.values()):
                 reason += ", with the weights checked in each call; frozen=True leaves that out"
             raise Unsuitable(reason)
         found = Replacement(row.problem, row.case, row.solution, (), row.speedup or 0, here)

@@ -1,6 +1,6 @@
 """Fits the solutions of one judged case to the modules of a model."""
 
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -27,7 +27,7 @@ class JudgedCase:
         self.setup = setup
         reference = setup.load_reference()
         self._agree = partial(agree, settings=settings, with_ties=hasattr(reference, "check_output"))
-        self._record, self._reference = reference.CAPTURED, reference.Model
+        self._record, self._reference = reference.CAPTURED, reference
         self._inputs = setup.make_inputs(reference, setup.seed)
         self._args, self._kwargs = reference.as_called(*self._inputs)
         self.key = key_of(self._args, self._kwargs)
@@ -72,13 +72,16 @@ class JudgedCase:
                 break
         else:
             raise Unsuitable("it does not give the module's output with the module's weights")
-        entry = Entry(solution, weights, fixed, _template(output, expected), may_go_stale=not frozen)
+        entry = Entry(solution, weights, fixed, [] if frozen else weights, _template(output, expected))
         if not by_name:
             for _ in range(_WARM_UP_CALLS):
                 solution(*self._inputs)
             shared = list(map(_may_share, copies, weights))
-            if not frozen and all(shared):
-                entry.may_go_stale = not self._follows(model_class, solution, copies)
+            if entry.summed and all(shared) and self._follows(model_class, solution, copies):
+                # Those that the problem keeps as they are, such as a mask, have not been tried.
+                entry.summed = [
+                    each for each, copy in zip(weights, copies, strict=True) if torch.equal(each, copy)
+                ]
             given = [_alias(w) if may else w.detach().clone() for w, may in zip(weights, shared, strict=True)]
             entry.solution = self._construct(model_class, given, {})
             entry(self._inputs)  # while its folder can still be imported from
@@ -86,19 +89,20 @@ class JudgedCase:
 
     def _follows(self, model_class: Any, solution: Any, weights: list[torch.Tensor]) -> bool:
         """Overwrites its weights unseen by torch. It must then be right, and equal a new instance."""
-        if not all(map(torch.is_floating_point, weights)):  # indices and masks cannot safely be changed
-            return False
-        for is_signed in (True, False):  # a variance must not be negative
-            others = [_drawn_like(each, is_signed) for each in weights]
-            expected = self._construct(self._reference, others, {})(*self._inputs)
-            if all(each.isfinite().all() for each in tensors_in(expected)):
-                break
-        for weight, other in zip(weights, others, strict=True):
+        for weight, other in zip(weights, self._other_weights, strict=True):
             weight.data.copy_(other)
         after = map_tensors(torch.clone, solution(*self._inputs))
-        fresh = self._construct(model_class, others, {})(*self._inputs)
+        expected, fresh = (
+            self._construct(each, [weight.clone() for weight in weights], {})(*self._inputs)
+            for each in (self._reference.Model, model_class)
+        )
         pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
         return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
+
+    @cached_property
+    def _other_weights(self) -> list[torch.Tensor]:
+        """The problem's own, since any others could make an index leave its table."""
+        return list(self._reference.get_init_inputs())
 
     def _construct(
         self, model_class: Any, weights: list[torch.Tensor], by_name: dict[str, torch.Tensor]
@@ -137,13 +141,6 @@ def _alias(weight: torch.Tensor) -> torch.Tensor:
     """Unlike `detach`, gives an ordinary tensor for one that was made in inference mode."""
     alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
     return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-
-
-def _drawn_like(weight: torch.Tensor, is_signed: bool) -> torch.Tensor:
-    """Of the same size, but with other signs, zeros and order."""
-    size = float(weight.float().abs().nan_to_num(0, 0).mean()) or 1.0
-    values = torch.randn(weight.shape, device=weight.device) * size
-    return torch.empty_like(weight).copy_(values if is_signed else values.abs())
 
 
 def _template(output: Any, expected: Any) -> Any:

@@ -29,8 +29,8 @@ class Entry:
     solution: Callable[..., Any]
     weights: list[torch.Tensor]  # the module's
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
+    summed: list[torch.Tensor]  # those of the weights that the solution may not follow
     template: Any = None  # the original's output, where the solution's has other containers or strides
-    may_go_stale: bool = True  # it may hold something that was made from the weights
 
     def __call__(self, inputs: list[torch.Tensor]) -> Any:
         output = self.solution(*inputs)
@@ -76,8 +76,8 @@ class Swap:
         self._stamps = self._stamp()
         self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
         # Nor does it count one through `.data` or NumPy, or by a fused optimizer. Only the values show those.
-        may_go_stale = any(entry.may_go_stale for entry in entries.values())
-        self._checksums = [(each, _checksum(each)) for each in self._weights if may_go_stale]
+        summed = {id(each): each for entry in entries.values() for each in entry.summed}
+        self._checksums = [(each, _checksum(each)) for each in summed.values()]
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 

@@ -1,6 +1,8 @@
 """Scores for problems that are not KernelBench's. They have no level, and may have several cases."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,25 +10,42 @@ import pandas as pd
 from harness.core import kernelbench
 from harness.core.result import Status
 from harness.core.unjudged import UNJUDGED
-from harness.report.scores import Group, candidates_of, rules_of
+from harness.report.scores import LACKS, Group, candidates_of, rules_of
 from harness.results.frame import escape, is_failed, is_scored, records
 
-Cases = Mapping[str, Collection[str]]  # by problem
+# By problem: for each run, the hashes of the problem and the cases that it has or meant to judge.
+Cases = Mapping[str, list[tuple[set[str], set[str]]]]
 
 _LENIENT_ORDER = {kernelbench.NOT_COMPILED: 0, kernelbench.INCORRECT: 1, kernelbench.CORRECT: 3}
 _LENIENT_UNKNOWN = 2
 _TEST, _BENCHMARK = r"test\b", r"benchmark\b"  # how the names of GPU MODE's cases start
 
 
-def cases_of(tables: Sequence[pd.DataFrame], planned: Sequence[Cases]) -> Cases:
-    """A case that any run has or meant to judge counts for all, so leaving it out gains nothing."""
-    found: dict[str, set[str]] = {}
-    for table in tables:
-        for problem, case in table[["problem", "case"]].drop_duplicates().to_numpy():
-            found.setdefault(problem, set()).add(case)
-    for problem, cases in (item for each in planned for item in each.items()):
-        found.setdefault(escape(problem), set()).update(map(escape, cases))
+def cases_of(tables: Sequence[pd.DataFrame], planned: Sequence[Mapping[str, Collection[str]]]) -> Cases:
+    found = defaultdict(list)
+    for table, plan in zip(tables, planned, strict=True):
+        meant = {escape(problem): set(map(escape, cases)) for problem, cases in plan.items()}
+        rows = table[table.role == "candidate"].drop_duplicates(["run", "problem", "case", "problem_hash"])
+        for (_, problem), own in rows.groupby(["run", "problem"], dropna=False):
+            found[str(problem)].append((_hashes(own), {*own.case, *meant.get(str(problem), ())}))
     return found
+
+
+def _hashes(rows: pd.DataFrame) -> set[str]:
+    return set(rows.problem_hash.dropna())
+
+
+def _lacking_cases(rows: pd.DataFrame, cases: Cases) -> pd.Series:
+    """For each row, a case that its solution lacks, or NA. A run with other cases is not held against it."""
+    found: dict[Any, str | None] = {}
+    for problem, of_problem in rows.groupby("problem"):
+        hashes, present = _hashes(of_problem), set(of_problem.case)
+        wanted = present.union(
+            *(names for its, names in cases[str(problem)] if its == hashes and names >= present)
+        )
+        for _, own in of_problem.groupby("solution").case:
+            found |= dict.fromkeys(own.index, min(wanted - set(own), default=None))
+    return pd.Series(found, rows.index, dtype=object)
 
 
 def other_groups(results: pd.DataFrame, chosen: Sequence[str], cases: Cases, run: str = "") -> list[Group]:
@@ -62,7 +81,7 @@ def _merge_cases(rows: pd.DataFrame, cases: Cases) -> pd.DataFrame:
     """A solution is as right as its worst case. Its speedup and its score are means, without the tests."""
     solutions = [rows.problem, rows.solution]
     # An interrupted run may have left out the case that it fails.
-    is_partial = rows.case.groupby(solutions).transform("count") < rows.problem.map(cases).map(len)
+    is_partial = (lacking := _lacking_cases(rows, cases)).notna()
     has_benchmarks = rows.case.str.match(_BENCHMARK).groupby(rows.problem).transform("any")
     is_test = rows.case.str.match(_TEST) & has_benchmarks
 
@@ -78,7 +97,8 @@ def _merge_cases(rows: pd.DataFrame, cases: Cases) -> pd.DataFrame:
     merged["sol_score"] = mean(rows.sol_score)
     worst = _lenient_merit(rows).groupby(solutions).transform("min")
     merged["lenient"] = worst.map({order: name for name, order in _LENIENT_ORDER.items()}).astype(object)
-    merged.loc[is_partial & is_scored(rows), ["status", "why"]] = [Status.SKIPPED.value, "lacks a case"]
+    is_open = is_partial & is_scored(rows)
+    merged.loc[is_open, "status"], merged.loc[is_open, "why"] = Status.SKIPPED.value, LACKS + lacking[is_open]
     merged.loc[is_partial & (merged.lenient == kernelbench.CORRECT), "lenient"] = None
     return merged.loc[_merit(merged).groupby(solutions).idxmin()]
 
@@ -93,6 +113,7 @@ def _best(samples: pd.DataFrame) -> pd.DataFrame:
 
 def _first(samples: pd.DataFrame, merit: pd.Series, speedup: pd.Series) -> pd.DataFrame:
     """A speedup on the CPU does not outrank one on a GPU."""
-    order = samples.assign(merit=merit, on_gpu=speedup.notna() & (samples.device != "cpu"), speedup=speedup)
-    order = order.sort_values(["merit", "on_gpu", "speedup"], ascending=False, kind="stable")
+    on_gpu = speedup.notna() & (samples.device != "cpu")
+    keys = {"merit": merit, "on_gpu": on_gpu, "speedup": speedup, "lenient": _lenient_merit(samples)}
+    order = samples.assign(**keys).sort_values(list(keys), ascending=False, kind="stable")
     return samples.loc[order.drop_duplicates("problem").index]

@@ -25,6 +25,8 @@ def render_scores(groups: Sequence[Group], console: Console) -> None:
         samples = count(len(group.samples), "sample")
         say(console)
         say(console, f"{one_line(group.title)}: {count(len(group.problems), 'problem')}, {samples}", "bold")
+        if partial := group.partial:
+            say(console, f"Not judged in full: {some(partial)}.", "yellow")
         if not group.is_judged:
             say(console, f"Nothing was judged ({causes(group.unjudged)}), so there are no scores.", "yellow")
             continue

@@ -27,6 +27,7 @@ THRESHOLDS = (0.0, 0.5, 0.8, 1.0, 1.5, 2.0)
 _KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100)
 LENIENT, STRICT = "lenient", "strict"
 MISSING = "missing"  # the `why` of a problem that has no sample 0
+LACKS = "lacks the case "  # how that of a sample starts, if it is right as far as it was judged
 _SAMPLE_KEY = ["problem_id", "sample_id"]
 
 
@@ -66,6 +67,14 @@ class Group:
         """The problems that have no sample 0."""
         present = set(self.samples.problem_id[self.samples.sample_id == 0])
         return [self.name(key) for key in self.problems if key not in present]
+
+    @property
+    def partial(self) -> list[str]:
+        """Says which problem lacks which case."""
+        found = self.samples[self.samples.why.str.startswith(LACKS)]
+        return list(
+            dict.fromkeys(f"{each.problem} {each.why}" for each in records(found[["problem", "why"]]))
+        )
 
     @property
     def ks(self) -> list[int]:

@@ -343,14 +343,30 @@ def test_a_solution_for_a_name_that_two_problems_have_is_refused(tmp_path):
         samples(write(tmp_path, {"run/a.json": solution({"main.py": ""})}))
 
 
-def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path):
-    write(tmp_path / "set", task("one") | task("two"))
-    names = ("one.py", "one.md", "README.md", "_helper.py", "two/a.md", "two/b.py")
-    assert samples(write(tmp_path, {f"run/{name}": "" for name in names})) == [
-        ("one", "sample_0", "one.py"),
-        ("two", "sample_0", "b.py"),
-        ("two", "sample_1", "a.md"),
-    ]
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        ("001_a.py 001_a.md two.md README.md gen.py logs/out.txt", {"001_a.py": 0, "two.md": 0}),
+        ("001_a.py two/1_b.py two/a.md two/_c.py two/reference.py", {"001_a.py": 0, "1_b.py": 0, "a.md": 1}),
+        ("two/try10.py two/try9.py two/shared.py", {"try9.py": 0, "try10.py": 1}),
+        ("two/sample_1.py two/sample_10.md", {"sample_1.py": 1, "sample_10.md": 10}),
+        ("third/solution.json third/main.py two.py", {"solution.json": 0, "two.py": 0}),
+    ],
+)
+def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path, names, wanted):
+    write(tmp_path / "set", task("001_a") | task("two") | of_workload())
+    files = {
+        f"run/{name}": solution({"main.py": ""}) if "json" in name else "import shared"
+        for name in names.split()
+    }
+    found = samples(write(tmp_path, files | {"run/two/shared.py": ""} if "shared" in names else files))
+    assert {file: name for _, name, file in found} == {file: f"sample_{n}" for file, n in wanted.items()}
+
+
+def test_a_folder_with_no_file_of_a_problem_is_refused(tmp_path):
+    write(tmp_path / "set", task("two"))
+    with pytest.raises(UsageError, match="holds no samples"):
+        samples(write(tmp_path, {"run/gen.py": "", "run/two/reference.py": ""}))
 
 
 def test_a_solution_that_is_cut_off_holds_up_no_other(tmp_path):

@@ -100,6 +100,22 @@ def encoder():
     return nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(2, 6, 16)
 
 
+class Lookup(nn.Module):
+    """Random positions would leave its table."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(6, 8))
+        self.register_buffer("positions", torch.arange(6.0))
+
+    def forward(self, x):
+        return x + nn.functional.embedding(self.positions.long(), self.table)
+
+
+def lookup():
+    return nn.Sequential(Lookup()), torch.randn(6, 8)
+
+
 def linears():
     return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(10, 8)
 
@@ -136,7 +152,7 @@ def without_gradients():
 @pytest.fixture(scope="module", params=DEVICES)
 def judged(request, tmp_path_factory):
     found = Judged(root := tmp_path_factory.mktemp("model"), request.param)
-    for make in (convolutional, encoder, linears):
+    for make in (convolutional, encoder, lookup, linears):
         for problem in harness.capture(*found.model(make), root=root).problems:
             (folder := root / "solutions" / problem.name).mkdir(parents=True)
             (folder / "same.py").write_text(SAME)
@@ -169,7 +185,7 @@ def by_hand(model, x):
 def test_audit_accepts_what_capture_writes(judged):
     done = kernelgauge(judged.root, "audit", "--device", judged.device)
     lines = [line.split() for line in done.stdout.splitlines()]
-    names = ["conv2d_batch_norm2d_relu"] * 2 + ["linear", "max_pool2d", "transformer_encoder_layer"]
+    names = ["conv2d_batch_norm2d_relu"] * 2 + ["linear", "lookup", "max_pool2d", "transformer_encoder_layer"]
     assert (done.returncode, [(line[0], line[-1]) for line in lines]) == (0, [(name, "ok") for name in names])
 
 
@@ -183,6 +199,15 @@ def test_outputs_are_unchanged_and_the_model_comes_back(judged, monkeypatch, mak
         assert (applied.solution_calls, applied.original_calls) == (calls, 0)
         assert list(model.state_dict()) == names
     assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_only_a_weight_that_the_problem_keeps_is_summed(judged, monkeypatch):
+    model, x = judged.model(lookup)
+    summed, checksum = [], swap._checksum
+    applied = harness.apply(model, judged.root / "results" / "run", min_speedup=0)
+    monkeypatch.setattr(swap, "_checksum", lambda weight: summed.append(weight) or checksum(weight))
+    torch.testing.assert_close(model(x), x + model[0].table)
+    assert (applied.solution_calls, [each.shape for each in summed]) == (1, [(6,)])
 
 
 def test_the_fastest_solution_that_works_is_taken(judged, tmp_path, capsys):
@@ -331,7 +356,7 @@ def test_weights_are_summed_only_for_a_copy_that_may_go_stale(
 @pytest.mark.parametrize("change", [lambda w: w * 2, torch.neg, lambda w: w.flip(1), lambda w: w.flip(0)])
 def test_a_change_that_a_plain_sum_would_miss_is_seen(dtype, change):
     layer = nn.Linear(4096, 4, dtype=dtype).eval()
-    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {})})
+    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {}, [layer.weight])})
     layer.weight.data.add_(0)
     assert swapped.is_current()
     layer.weight.data.copy_(change(layer.weight))

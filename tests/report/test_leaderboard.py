@@ -200,6 +200,19 @@ def test_leaving_a_case_out_gains_nothing(rules):
     assert [values(place, "correct") for place in places(rules=rules, **runs).values()] == [[0.5], [0.5]]
 
 
+@pytest.mark.parametrize("other", [{"kind": "set"}, {"problem_hash": "edited"}])
+def test_a_run_of_other_cases_takes_no_score_away(other):
+    runs = {"a": cases("p", "s", 2.0), "b": cases("p", "s", 2.0, 2.0, **other)}
+    assert [values(place, "correct") for place in places(**runs).values()] == [[1], [1]]
+
+
+def test_the_rules_differ_on_the_solution_that_one_of_them_accepts():
+    rows = cases("p", "a", "incorrect", message="far") + cases(
+        "p", "b", "incorrect", message="near", lenient="correct"
+    )
+    assert "lenient correct, strict incorrect: near" in score(a=rows)
+
+
 def test_a_case_that_an_interrupted_run_did_not_reach_counts():
     folder = RunFolder.create(Path("run"), {"name": "run", "planned": {"p": ["c0", "c1"]}}, {})
     for row in cases("p", "s", 2.0) + cases("q", "s", 2.0):
@@ -208,7 +221,7 @@ def test_a_case_that_an_interrupted_run_did_not_reach_counts():
     done = invoke("score", "run", "--json")
     line = json.loads(done.stdout)
     assert (line["lenient"]["correct"], line["strict"]["correct"], line["unjudged"]) == (0.5, 0.5, 1)
-    assert "run has not finished" in done.stderr
+    assert "run has not finished" in done.stderr and "p lacks the case c1" in score("run")
 
 
 def test_a_saved_table_of_two_sets_keeps_both():

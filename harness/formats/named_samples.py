@@ -1,0 +1,45 @@
+"""Finds the samples in a folder whose files or subfolders are named after their problems."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from harness.core import kernelbench
+from harness.core.errors import UsageError
+from harness.core.text import natural, read_source
+from harness.formats.answers import SUFFIXES
+from harness.formats.base import Sample
+from harness.formats.folders import is_note, python_files, visible_files
+from harness.formats.helpers import helpers_of
+
+_NUMBER = re.compile(r"sample_?(\d{1,9})", re.I)
+
+
+def named_samples(folder: Path, problems: Iterable[str]) -> Iterator[Sample]:
+    """PROBLEM.py is a problem's only sample, and PROBLEM/ holds several. KernelBench has its own layouts."""
+    alone = {path.stem.lower(): path for path in _solution_files(folder)}
+    for name in (each for each in problems if not kernelbench.level_and_number(each)):
+        files = [*filter(None, [alone.get(name.lower())]), *_without_helpers(_solution_files(folder / name))]
+        stated = [int(found[1]) for path in files if (found := _NUMBER.search(path.stem))]
+        numbers = stated if len(stated) == len(files) else range(len(files))
+        yield from (
+            Sample(name, number, path, str(path)) for number, path in zip(numbers, files, strict=True)
+        )
+
+
+def _solution_files(folder: Path) -> list[Path]:
+    """Where a sample has both, its code is taken and its raw answer left."""
+    answers = (
+        path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES and not is_note(path)
+    )
+    by_stem = {path.stem: path for path in (*answers, *python_files(folder))}
+    return [by_stem[stem] for stem in sorted(by_stem, key=natural) if stem != "reference"]
+
+
+def _without_helpers(files: list[Path]) -> list[Path]:
+    helpers: set[Path] = set()
+    for path in files:
+        with contextlib.suppress(UsageError):  # its row says why
+            helpers.update(helpers_of(path, read_source(path)))
+    return [path for path in files if path not in helpers]
