@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from harness.runtime.threads import wake_threads
 from harness.runtime.timer import delay, flush_l2
 from harness.system.processes import state_of
 
@@ -17,7 +18,7 @@ _QUICK_S = 0.0005  # beside a busy context, a launch waits for a time slice of a
 _QUICK_IN_A_ROW = 2
 _IDLE_PATIENCE_S, _MEMORY_PATIENCE_S = 2, 0.4
 _THREADS_PATIENCE_S = 0.03
-_WAKING_NS = 10**6
+_WAKING_NS, _ALL_THREADS_S = 10**6, 0.04
 _READS, _READ_DELAY_US, _SLOWER = 4, 100, 1.07
 
 _fastest_read_us = math.inf
@@ -64,6 +65,17 @@ class CoreWaits:
             (now - self._before.get(thread, 0) for thread, now in _waits_ns().items()), default=0
         )
         return longest_ns / elapsed_ns if longest_ns > _WAKING_NS else 0.0
+
+
+def waiting_with_all_threads() -> float:
+    """The reference's short rounds can slip through on a busy machine, while the candidate's are held up."""
+    if torch.get_num_threads() == 1:
+        return 0.0
+    wake_threads()
+    waits, deadline = CoreWaits(), time.perf_counter() + _ALL_THREADS_S
+    while time.perf_counter() < deadline:
+        wake_threads()
+    return waits.share()
 
 
 def _waits_ns() -> dict[str, int]:

@@ -48,7 +48,7 @@ def on_busy_cores(waiting: float) -> str | None:
     """Threads that spin while one of them waits can make a call a hundred times as long."""
     if waiting < _RUINOUS_WAITING or torch.get_num_threads() == 1:
         return None
-    return "other work kept the cores busy while the reference was timed; end it, or set OMP_NUM_THREADS=1"
+    return "other work kept the cores busy; end it, or set OMP_NUM_THREADS=1"
 
 
 def copying_us(size: int, reference: Reference) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
 from harness.judge.confirmation import confirm
+from harness.judge.contention import waiting_with_all_threads
 from harness.judge.estimate import UNDISTURBED_CALLS, Estimate, estimate
 from harness.judge.exchange import Exchange
 from harness.judge.false_times import (
@@ -105,7 +106,7 @@ def time_both(
     cause = _STRAYED if rounds.check.strayed else outside.cause
     if not cause and rounds.contention.stayed_busy and not foreign_bytes():
         cause = "other work kept the GPU busy while the reference was timed"
-    waiting = statistics.fmean(each.reference.waiting for each in played)
+    waiting = 0.0 if on_gpu else _waiting(exchange, played)
     cause = cause or on_busy_cores(waiting)
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
@@ -260,6 +261,12 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
     fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
+
+
+def _waiting(exchange: Exchange, played: list[Round]) -> float:
+    """The share of the time for which other work keeps one of the judge's threads from a core."""
+    with exchange.worker_paused():
+        return max(statistics.fmean(each.reference.waiting for each in played), waiting_with_all_threads())
 
 
 def _claimed_us(played: list[Round]) -> float:
