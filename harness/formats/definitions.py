@@ -55,9 +55,8 @@ class _Definitions(Format):
         workloads = [_checked_workload(value, definition, where) for where, value in _workload_lines(file)]
         _check_reference(definition, reference)
         unmet = _unmet_need(definition)
-        published = digest(
-            msgspec.to_builtins([definition, workloads]), bool(root)
-        )  # with no path of this machine
+        # Before the workloads' paths are made absolute, so that a moved data set keeps its hash.
+        published = digest(msgspec.to_builtins([definition, workloads]), bool(root))
         needs = [unmet or _find_data(each, root or reference.parent, file) for each in workloads]
         axes = [
             {name: each.axes[name] for name, axis in definition.axes.items() if isinstance(axis, Variable)}
