@@ -59,7 +59,10 @@ def at_address(self):
     return self.weight
 
 
+CALLS = {}
 KEEPS = {
+    "much_later": lambda self: kept(self, 0, torch.clone) if self.calls > 1000 else self.weight,
+    "by_a_global": lambda self: kept(self, 0, torch.clone) if CALLS[id(self)] > 1000 else self.weight,
     "by_version": lambda self: kept(self, (self.weight.data_ptr(), self.weight._version), torch.clone),
     "late": lambda self: kept(self, 0, torch.clone) if self.calls > 5 else self.weight,
     "zeros": lambda self: self.weight * kept(self, 0, lambda weight: weight != 0),
@@ -78,7 +81,10 @@ def fussy(self, x):
     if habit == "folds" and not hasattr(self, "is_folded"):
         self.is_folded = self.weight.mul_(2) is not None
     if habit in KEEPS:
-        self.calls = getattr(self, "calls", 0) + 1
+        if habit in ("late", "much_later"):
+            self.calls = getattr(self, "calls", 0) + 1
+        if habit == "by_a_global":
+            CALLS[id(self)] = CALLS.get(id(self), 0) + 1
         return x @ KEEPS[habit](self).t() + self.bias
     y = x @ self.weight.t() / (2 if habit == "folds" else 1) + self.bias
     y[0, 0] += habit == "errs"
@@ -314,7 +320,16 @@ def test_no_way_of_writing_leaves_a_solution_stale(judged, tmp_path, solution, c
 
 @pytest.mark.parametrize(
     ("habit", "calls"),
-    [("by_version", 0), ("late", 0), ("zeros", 1), ("order", 0), ("no_tail", 0), ("address", 2)],
+    [
+        ("by_version", 0),
+        ("late", 0),
+        ("much_later", 0),
+        ("by_a_global", 0),
+        ("zeros", 1),
+        ("order", 0),
+        ("no_tail", 0),
+        ("address", 2),
+    ],
 )
 def test_nothing_that_a_solution_keeps_of_its_weights_goes_stale(judged, tmp_path, monkeypatch, habit, calls):
     monkeypatch.setenv("HABIT", habit)
