@@ -52,6 +52,7 @@ class Job:
     log: list[str] = field(default_factory=list)
     others: frozenset[Path] = frozenset()  # the run's candidates that their text does not show to be such
     reads: Reads = field(default_factory=dict)
+    surely_read: frozenset[str] = frozenset()
     problem_reads: Reads = field(default_factory=dict)
     abandoned: bool = False
     workers: list[Child] = field(default_factory=list)
@@ -126,6 +127,7 @@ class Job:
             request = self._with_line_info(request)
         build = builder.build(request, self.source, readable)
         self.reads = merge(self.reads, build.reads)
+        self.surely_read |= frozenset(build.reads)
         self.builds.append(build)
         if build.log and build.log not in self.log:
             self.log.append(build.log)

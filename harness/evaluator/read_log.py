@@ -16,7 +16,10 @@ _CONFINED = f"it is confined, and writes only to tempfile.gettempdir(); {HINT}"
 
 
 class ReadLog:
-    """Opens that inotify sees count from `begin` to `pause`. The child's log is not trusted."""
+    """Opens that inotify sees count from `begin` to `pause`. The child's log is not trusted.
+
+    `surely_read` are the user's files that the child itself named. Any program may have opened the others.
+    """
 
     def __init__(self, child: Child, readable: Readable, session: Session) -> None:
         self._child = child
@@ -30,6 +33,7 @@ class ReadLog:
         self._opened: set[str] = set()
         self._ran_a_program = False
         self._reads: Reads = {}
+        self.surely_read: set[str] = set()
         self._refused: list[str] = []
         self._opens.watch(folder for folder in readable.listed if not readable.is_installed(folder))
 
@@ -49,11 +53,13 @@ class ReadLog:
             return {}
         logged = self._new_lines()
         self._ran_a_program |= RAN_A_PROGRAM in logged
+        named_again = logged & self._reads.keys()
         logged = {path for path in logged - self._reads.keys() if self._is_of_interest(path)}
         logged = set(sorted(logged)[: max(_MAX_PATHS - len(self._reads), 0)])
         for path in [path for path in logged if not self._readable.allows(path)]:
             logged.remove(path)
             self._note_refusal(path)
+        self.surely_read |= {path for path in logged | named_again if not self._readable.is_installed(path)}
         opened = self._opened.union(() if self._mark is None else self._opens.since(self._mark))
         for path in opened - self._reads.keys():
             # Audit events tell exactly who reads a module, but not in another program.

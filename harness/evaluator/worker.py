@@ -113,6 +113,7 @@ class Worker:
         for given in (job.candidate.path, job.candidate.problem.reference):  # a row has hashes of these
             reads.pop(str(given), None)
         job.reads = merge(job.reads, reads)
+        job.surely_read |= self._reads.surely_read
 
     def finish(self, timeout: float) -> None:
         """Lets the process end by itself, so that a wrapper can have its last word."""

@@ -192,6 +192,26 @@ FACTOR *= importlib.import_module("_la" + "te").FACTOR  # and not "unread.h"
     }
 
 
+def test_what_another_program_opened_meanwhile_is_not_kept(tmp_path, monkeypatch):
+    for name in ("work", "project"):
+        (tmp_path / name).mkdir()
+    path, project = start(tmp_path / "work", "triton"), tmp_path / "project"
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(project), os.environ.get("PYTHONPATH", "")]))
+    for name in ("notes.md", "other.py", "used.dat"):
+        (project / name).write_text("1")
+    head = f"import subprocess\nsubprocess.run('true')\nopen({str(project / 'used.dat')!r}).close()\n"
+    path.write_text(head + path.read_text())
+    (tmp_path / "work/few.yaml").write_text("trials: 1\ntiming: false\nstress: false")
+    editor = ["sh", "-c", "while sleep 0.02; do cat notes.md other.py; done"]
+    with subprocess.Popen(editor, cwd=project, stdout=subprocess.DEVNULL) as reading:
+        try:
+            with watching(tmp_path / "work", "p/mine", "--case", "37x301", "--config", "few.yaml") as watch:
+                assert watch.verdict()[0]["status"] == "pass"
+        finally:
+            reading.kill()
+    assert {file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*")} == {"mine.py", "used.dat"}
+
+
 def test_helpers_in_folders_count_in_the_hash(tmp_path: Path) -> None:
     texts = {
         "mine.py": 'from lib.ops import f\nfrom kit import (\n  a,\n  b,\n)\nHERE / "csrc" / "k.cu", "top.h"',
