@@ -104,7 +104,7 @@ def apply(
         earlier.remove()
     swaps = [Swap(module, table) for module, table in entries.items()]
     for swap in swaps:
-        vars(swap.module)["forward"] = swap
+        swap.install()
     for swap in swaps:  # one may be inside another
         swap.watch()
     print(applied := Applied(replaced, plan.left, swaps))

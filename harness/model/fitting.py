@@ -9,7 +9,9 @@ from torch import nn
 
 from harness.core.settings import Settings
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
-from harness.model.state import State, tensors_of
+from harness.model.loading import loaded_libraries
+from harness.model.snapshot import Snapshot
+from harness.model.state import tensors_of
 from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of
 from harness.model.trace import trace
 from harness.runtime.models import Setup
@@ -89,7 +91,7 @@ class JudgedCase:
 
     def _follows(self, model_class: Any, solution: Any, weights: list[torch.Tensor]) -> bool:
         """Overwrites its weights unseen by torch. It must then be right, and equal a new instance."""
-        if self._changes_itself(model_class, solution):
+        if self._changes_itself(solution):
             return False
         for weight, other in zip(weights, self._other_weights, strict=True):
             weight.data.copy_(other)
@@ -101,13 +103,11 @@ class JudgedCase:
         pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
         return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
 
-    def _changes_itself(self, model_class: Any, solution: Any) -> bool:
+    def _changes_itself(self, solution: Any) -> bool:
         """One that counts its calls may begin to keep a copy after any number of them."""
-        whole = nn.ModuleList([solution])
-        vars(whole)["globals"] = getattr(getattr(model_class, "forward", None), "__globals__", {})
-        (state := State(whole)).copy_buffers()
+        before = Snapshot(solution, loaded_libraries())
         solution(*self._inputs)
-        return state.has_changed()
+        return Snapshot(solution, loaded_libraries()) != before
 
     @cached_property
     def _other_weights(self) -> list[torch.Tensor]:

@@ -58,6 +58,10 @@ class _Builds:
 _builds = functools.cache(_Builds)
 
 
+def loaded_libraries() -> list[str]:
+    return _builds().extensions.libraries
+
+
 @contextlib.contextmanager
 def cached_builds(settings: Settings) -> Iterator[None]:
     """Inside, load_inline takes the judged library from the build cache, or builds it as a run does."""

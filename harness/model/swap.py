@@ -62,6 +62,16 @@ def _checksum(weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([((bits ^ (bits >> 29)) * factors).sum(1) for bits in map(torch.Tensor.long, parts)])
 
 
+class _Attributes(dict[str, Any]):
+    """A swapped module's `__dict__`. Torch makes shallow copies and DataParallel's replicas with `copy`."""
+
+    def copy(self) -> dict[str, Any]:
+        copied = dict(self)
+        if isinstance(swap := copied.get("forward"), Swap):  # it would call the first module
+            swap.take_out_of(copied)
+        return copied
+
+
 class Swap:
     """Calls a solution where it was judged, and the original otherwise."""
 
@@ -129,11 +139,18 @@ class Swap:
         places = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in self._weights]
         return [*places, *map(torch_private.write_count, self._counted)]
 
+    def install(self) -> None:
+        vars(self.module)["forward"] = self  # a Swap of a module around this one watches the old table
+        self.module.__dict__ = _Attributes(vars(self.module))
+
+    def take_out_of(self, attributes: dict[str, Any]) -> None:
+        attributes["forward"] = self.original
+        if not self._was_own:
+            del attributes["forward"]
+
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:
-            vars(self.module)["forward"] = self.original
-            if not self._was_own:
-                del vars(self.module)["forward"]
+            self.take_out_of(vars(self.module))
         self.entries, self._memory = {}, []  # someone may have wrapped it since, and still call it
 
     def __reduce__(self) -> tuple[Any, ...]:

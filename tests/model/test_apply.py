@@ -38,7 +38,21 @@ class ModelNew(Model):
     def forward(self, x):
         return {forward}
 """
+IN_CPP = """\
+import os
+from torch.utils.cpp_extension import load_inline
+
+SOURCE = '''
+torch::Tensor weight_of(torch::Tensor weight, bool counts) {
+  static int calls = 0;
+  static torch::Tensor kept;
+  if (counts && ++calls == 100000) kept = weight.clone();
+  return kept.defined() ? kept : weight;
+}'''
+weight_of = load_inline("late", SOURCE, functions=["weight_of"]).weight_of
+"""
 OF_LINEAR = {
+    "in_cpp": (IN_CPP, "", "x @ weight_of(self.weight, 'HABIT' in os.environ).t() + self.bias"),
     "packed": ("from _helper import ONE", "self.packed = weight.t() * ONE", "x @ self.packed + self.bias"),
     "wrong": ("", "", "x @ self.weight.t()"),
     "shared": ("KEPT = {}", "KEPT.update(self._parameters)", "x @ KEPT['weight'].t() + KEPT['bias']"),
@@ -344,6 +358,18 @@ def test_nothing_that_a_solution_keeps_of_its_weights_goes_stale(judged, tmp_pat
     assert applied.solution_calls == calls
 
 
+@pytest.mark.parametrize(("counts", "calls"), [(True, 0), (False, 2)])
+def test_a_count_of_calls_in_cpp_is_seen(judged, tmp_path, monkeypatch, counts, calls):
+    if counts:
+        monkeypatch.setenv("HABIT", "counts")
+    model, x = judged.model(linears)
+    applied = harness.apply(model, judged.run_with(tmp_path, in_cpp=2), min_speedup=0)
+    for layer in model:
+        layer.weight.data += 1
+    torch.testing.assert_close(model(x), by_hand(model, x))
+    assert (applied.solution_calls, applied.original_calls) == (calls, 2 - calls)
+
+
 @pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:1].expand(8, 8)])
 def test_another_view_of_a_weights_memory_runs_the_original(judged, tmp_path, view):
     model, x = judged.model(linears)
@@ -391,6 +417,15 @@ def test_a_write_to_a_weight_that_was_made_in_inference_mode_runs_the_original(j
         model[0].weight.add_(1)
         torch.testing.assert_close(model(x), by_hand(model, x))
     assert (applied.solution_calls, applied.original_calls) == (1, 1)
+
+
+def test_a_model_can_be_compiled_and_exported(swapped):
+    model, x, applied = swapped
+    torch.testing.assert_close(torch.compile(model, backend="eager")(x), by_hand(model, x))
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), by_hand(model, x))
+    assert (applied.solution_calls, applied.original_calls) == (2, 2)
+    applied.undo()
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), by_hand(model, x))
 
 
 def test_a_compiled_model_calls_its_solutions_until_a_weight_changes(swapped):
@@ -502,6 +537,15 @@ def test_a_copy_and_a_pickle_run_the_original(swapped):
         other[0].weight.mul_(2)
         torch.testing.assert_close(other(x), by_hand(other, x))
     assert applied.solution_calls == 0
+
+
+@pytest.mark.parametrize("copy_of", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_the_original_with_its_own_weights(swapped, copy_of):
+    model, x, applied = swapped
+    other = copy_of(model[0])
+    other._parameters = {name: weight * 2 for name, weight in model[0].named_parameters()}
+    torch.testing.assert_close((other(x), model(x)), (by_hand([other], x), by_hand(model, x)))
+    assert (applied.solution_calls, applied.original_calls) == (2, 0)
 
 
 def test_a_module_that_computes_something_else_is_left(judged):

@@ -1,0 +1,88 @@
+"""A solution that counts its calls is noticed, wherever it keeps the count."""
+
+import ctypes
+import subprocess
+
+import pytest
+import torch
+
+from harness.model.loading import importing_from
+from harness.model.snapshot import Snapshot
+from harness.runtime.models import load_module
+
+SOLUTION = """\
+import collections, logging, numpy, torch, triton
+import _helper
+
+SEEN = collections.deque()
+
+
+def make_counter():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    return count
+
+
+class Slots:
+    __slots__ = ("calls",)
+
+
+class ModelNew(torch.nn.Module):
+    total = 0
+
+    def __init__(self):
+        super().__init__()
+        self.count, self.slots, self.deep = make_counter(), Slots(), [[[[[[0]]]]]]
+        self.tensor, self.array, self.inner = torch.zeros(()), numpy.zeros(1), torch.nn.Linear(3, 3)
+        self.slots.calls = 0
+
+    @torch.no_grad()
+    def forward(self, x, default=[0]):
+        global CALLS
+        {step}
+        return self.inner(x)
+
+
+CALLS = 0
+"""
+COUNTS = [
+    "CALLS += 1",
+    "ModelNew.total += 1",
+    "_helper.CALLS += 1",
+    "SEEN.append(None)",
+    "self.count()",
+    "self.slots.calls += 1",
+    "self.deep[0][0][0][0][0][0] += 1",
+    "self.tensor.add_(1)",
+    "self.array[0] += 1",
+    "default[0] += 1",
+]
+HARMLESS = ["pass", "self.tensor.fill_(2)", "self.last = None", "logging.getLogger('mine').debug('called')"]
+
+
+def changes(solution, libraries=()):
+    x = torch.ones(3)
+    solution(x)
+    before = Snapshot(solution, libraries)
+    solution(x)
+    return Snapshot(solution, libraries) != before
+
+
+@pytest.mark.parametrize("step", COUNTS + HARMLESS)
+def test_a_count_in_python_is_seen(tmp_path, step):
+    (tmp_path / "_helper.py").write_text("CALLS = 0")
+    with importing_from(tmp_path):
+        module = load_module("kernelgauge_candidate", str(tmp_path / "a.py"), SOLUTION.format(step=step))
+        assert changes(module.ModelNew()) == (step in COUNTS)
+
+
+@pytest.mark.parametrize("step", ["calls[99999]++", "calls[99999] = 1"])
+def test_a_count_in_a_static_variable_is_seen(tmp_path, step):
+    (tmp_path / "a.c").write_text(f"static volatile int calls[100000]; void run(void) {{ {step}; }}")
+    subprocess.run(["gcc", "-shared", "-fPIC", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
+    run = ctypes.CDLL(library := str(tmp_path / "a.so")).run
+    assert changes(lambda x: run(), [library]) == ("++" in step)
