@@ -20,15 +20,15 @@ _MAX_HASHED_BYTES = 64 * 2**20
 _TICK_NS = 2 * 10**9  # of the coarsest file system's clock
 
 
-def stamp(path: str) -> str:
-    """A hash of a file's bytes or of a folder's names. A large file goes by its size and time."""
+def stamp(path: str, largest: float = _MAX_HASHED_BYTES) -> str:
+    """A hash of a file's bytes or of a folder's names. A file past `largest` goes by its size and time."""
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             return digest(sorted(name for name in os.listdir(path) if not name.startswith((".", "__"))))
         if not stat.S_ISREG(status.st_mode):
             return "special"
-        if status.st_size > _MAX_HASHED_BYTES:
+        if status.st_size > largest:
             return f"{status.st_size}:{status.st_mtime_ns}"
         # Two writes within one tick leave the same times, so a fresh file's hash is not remembered.
         is_fresh = time.time_ns() - status.st_ctime_ns < _TICK_NS

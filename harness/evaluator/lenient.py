@@ -22,17 +22,15 @@ def lenient_fields(
     tolerance = kernelbench.TOLERANCES.get(case.dtype or "float32", 0.0)
     is_open = status is Status.INCORRECT or strict.get("reason") == "unknown_origin"
     in_doubt = is_open or (strict.get("max_abs_error") or 0) > tolerance
-    timed = strict
-    if settings.protocol != kernelbench.PROTOCOL:
-        lenient = replace(problem, settings=kernelbench.lenient(settings))
-        if problem.has_own_rule and status.may_be_timed:
-            row = judge_again(replace(lenient, settings=replace(lenient.settings, timing=False)))
-        elif in_doubt:
-            row = timed = judge_again(lenient)
-            if problem.zeroes_outputs and row.get("time_us"):  # its set does not time the zeroing
-                timed = judge_again(replace(lenient, zeroes_outputs=False))
-                timed = timed if timed.get("time_us") else {**row, "warning": _ZEROING}
-        status = Status(row["status"])
+    timed, lenient = strict, replace(problem, settings=kernelbench.lenient(settings))
+    if settings.protocol == kernelbench.PROTOCOL:
+        timed = _without_zeroing(row, problem, judge_again)
+    elif problem.has_own_rule and status.may_be_timed:
+        row = judge_again(replace(lenient, settings=replace(lenient.settings, timing=False)))
+    elif in_doubt:
+        row = judge_again(lenient)
+        timed = _without_zeroing(row, lenient, judge_again)
+    status = Status(row["status"])
     # KernelBench has given its verdict before it times.
     if status.may_be_timed or (status.failed and row.get("phase") == "timing"):
         times = {"lenient_time_us": timed.get("time_us"), "lenient_speedup": timed.get("speedup")}
@@ -45,3 +43,11 @@ def lenient_fields(
         return {}
     # KernelBench calls a file compiled once it has been imported.
     return {"lenient": kernelbench.NOT_COMPILED if row.get("phase") == "import" else kernelbench.INCORRECT}
+
+
+def _without_zeroing(row: Fields, problem: Problem, judge_again: Callable[[Problem], Fields]) -> Fields:
+    """A set that zeroes a solution's outputs does not time that."""
+    if not (problem.zeroes_outputs and row.get("time_us")):
+        return row
+    timed = judge_again(replace(problem, zeroes_outputs=False))
+    return timed if timed.get("time_us") else {**row, "warning": _ZEROING}

@@ -1,8 +1,8 @@
 """SOL-ExecBench's problem folders, and the definitions in a FlashInfer Trace data set."""
 
 import functools
-import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,6 +13,7 @@ import msgspec
 
 from harness.core.definitions import Custom, Definition, Stored, Suite, Variable, Workload, shape_of
 from harness.core.errors import UsageError, suggest
+from harness.core.reads import stamp
 from harness.core.records import Case, Problem, digest
 from harness.core.text import parse_python, printable, read_text, shown
 from harness.formats import solution_json
@@ -71,9 +72,8 @@ class _Definitions(Format):
         problem = generate(definition.name, reference, "definition", suite, cases, options)
         paths = dict.fromkeys(each.path for workload in workloads for each in _stored(workload))
         data = [Path(path) for path in paths if os.path.isabs(path)]
-        problem = replace(
-            problem, data=tuple(data), content_hash=digest(published, list(map(_content_of, data)))
-        )
+        contents = [stamp(str(path), largest=math.inf) for path in data]  # a copy has another time
+        problem = replace(problem, data=tuple(data), content_hash=digest(published, contents))
         return replace(problem, entry_point="run", has_own_rule=True, zeroes_outputs=not root)
 
     def candidates_beside(self, problem: Problem) -> list[Path]:
@@ -186,14 +186,6 @@ def _find_data(workload: Workload, folder: Path, origin: Path) -> str | None:
         else:
             missing = f"it needs the file {stored.path}; set {_DATA_VARIABLE} to the data set that has it"
     return missing
-
-
-def _content_of(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:  # the judge says why
-        return None
 
 
 def _is_lfs_pointer(path: Path) -> bool:

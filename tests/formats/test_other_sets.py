@@ -240,11 +240,12 @@ def run(x, divisor, y):
 
 
 @pytest.mark.slow
-def test_the_zeroing_of_outputs_is_timed_only_for_a_solution_that_relies_on_it(tmp_path):
+@pytest.mark.parametrize(("protocol", "status"), [("", "incorrect"), ("protocol: kernelbench", "torch_only")])
+def test_the_zeroing_of_outputs_is_timed_only_for_a_solution_that_relies_on_it(tmp_path, protocol, status):
     files = {f"{write}.py": NEARLY.format(write) for write in ("copy_", "add_")}
-    write(tmp_path, files | of_workload() | {"quick.yaml": "min_rounds: 3\nmax_rounds: 3\n"})
+    write(tmp_path, files | of_workload() | {"quick.yaml": f"min_rounds: 3\nmax_rounds: 3\n{protocol}"})
     rows = judged(tmp_path, "check", "third", *files, "--device", "cpu", "--config", "quick.yaml")
-    assert set(verdicts(rows).values()) == {("incorrect", "correct")}
+    assert set(verdicts(rows).values()) == {(status, "correct")}
     plain, adding = (rows["third", name, "2"] for name in ("copy_", "add_"))
     assert plain["lenient_time_us"] < 20_000 <= adding["lenient_time_us"]
     assert "includes zeroing" in adding["warning"] and "zeroing" not in (plain["warning"] or "")
