@@ -62,8 +62,7 @@ def tune(
     not edited. Each point is checked in full, and the fastest are measured again to pick the winner.
     Results go to results/tune/<time>/ unless -o names a folder.
 
-    Helper files are not changed. To tune a constant in one, define it in the solution and pass it on, as
-    with -DBLOCK=... among the compiler's flags.
+    A constant may stand in the solution, or in a helper file in its folder.
     """
     from harness.api import Request, open_run
     from harness.cli.evaluation import say_how_to_resume, write_report
@@ -127,6 +126,8 @@ def _exit_code(tuner: "Tuner") -> int:
         why, code = f"{flawed.case} cannot judge: {flawed.problem_flaw}", UsageError.exit_code
     elif code := exit_code(unfailed):
         why = "the reference or the machine is at fault"
+    elif tuner.standings.disturbed():
+        why, code = "other work kept the machine too busy to time them", MachineError.exit_code
     else:
         why = "none was timed on every case. With no GPU, only code for the CPU is timed"
         code = MachineError.exit_code

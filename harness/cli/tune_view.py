@@ -118,6 +118,9 @@ def _show_winner(tuner: Tuner, winner: str) -> None:
         _line(f"It is {figure(own_us / best_us)}x as fast as with the file's values{doubt}.")
     elif not any(row.failed for row in standings.rows.get(tuner.own or "", {}).values()):
         _line("The file's own values were not timed, and may be faster.")
+    if disturbed := standings.disturbed():
+        points = count(len(disturbed), "right point")
+        warn([f"other work spoilt the times of {points}, so a faster one may be missed. Try --resume."])
     warn(dict.fromkeys(f"{one_line(row.warning, 400)}." for row in rows if row.warning))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.core.result import BUSY
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
 from harness.judge.confirmation import confirm
@@ -54,6 +55,7 @@ _PLACEMENT_ON_CPU = 10, 0.1  # the same, and a share of the time on top
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
+_BUSY_GPU = "other work kept the GPU busy while the reference was timed"
 _STRAYED = "its timed calls gave other outputs than the reference's"
 
 
@@ -104,14 +106,14 @@ def time_both(
     found = _estimate(played, start)
     outside = confirm(exchange, rounds, played[-1], found, copying_us(start.loose_bytes, reference))
     cause = _STRAYED if rounds.check.strayed else outside.cause
-    if not cause and rounds.contention.stayed_busy and not foreign_bytes():
-        cause = "other work kept the GPU busy while the reference was timed"
+    was_busy = rounds.contention.stayed_busy and not foreign_bytes()
     waiting = 0.0 if on_gpu else _waiting(exchange, played)
-    cause = cause or on_busy_cores(waiting)
     if twins and not cause and (mismatch := buffers.mismatch(reference.draw(trial.seed))):
         cause = f"after its timed calls, {mismatch}"
     if cause:
         return ruled_out(_claimed_us(played), cause)
+    if cause := _BUSY_GPU if was_busy else on_busy_cores(waiting):
+        return ruled_out(_claimed_us(played), cause) | {"reason": BUSY}
     reference_us, time_us = found.reference_time_us, found.time_us
     warnings = disturbances() if on_gpu else []
     if waiting > _NOTABLE_WAITING:

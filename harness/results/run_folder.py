@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from harness.core.errors import MachineError, UsageError
 from harness.core.reads import Reads
 from harness.core.records import Candidate, digest
-from harness.core.result import FORMAT_VERSION, Result, Status, key_fields
+from harness.core.result import BUSY, FORMAT_VERSION, Result, Status, key_fields
 from harness.languages import LANGUAGES
 from harness.results.csv_file import csv_header, csv_line
 from harness.results.files import (
@@ -50,7 +50,7 @@ class _Row(NamedTuple):
     line: int
     source_hash: str | None
     problem_hash: str | None
-    status: Status
+    is_final: bool  # the machine has not kept it from a verdict or a time
     origin: str | None  # only if it was found on resuming, with the files that it read unchanged
 
 
@@ -133,7 +133,7 @@ class RunFolder:
     def is_done(self, candidate: Candidate, case: str, source_hash: str | None) -> bool:
         """Whether a stored row still stands: the same files, and no fault of the machine."""
         row = self._rows.get((candidate.problem.name, candidate.name, case))
-        if row is None or row.status in (Status.HARNESS_ERROR, Status.SKIPPED):
+        if row is None or not row.is_final:
             return False
         now = (source_hash, candidate.problem.content_hash, origin_of(candidate))
         return (row.source_hash, row.problem_hash, row.origin) == now
@@ -255,7 +255,8 @@ class RunFolder:
         self.discard()
 
     def _index(self, number: int, result: Result, origin: str | None = None) -> None:
-        self._rows[result.key] = _Row(number, result.source_hash, result.problem_hash, result.status, origin)
+        is_final = result.status not in (Status.HARNESS_ERROR, Status.SKIPPED) and result.reason != BUSY
+        self._rows[result.key] = _Row(number, result.source_hash, result.problem_hash, is_final, origin)
         self._lines = number
 
     def _stored(self) -> Iterator[tuple[int, Result]]:

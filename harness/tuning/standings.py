@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 
-from harness.core.result import Result
+from harness.core.result import BUSY, Result
 from harness.report.time_change import time_change
 
 FINALISTS = 4
@@ -63,6 +63,15 @@ class Standings:
         }
         return {name: cases for name, cases in stale.items() if cases}
 
+    def disturbed(self) -> dict[str, list[str]]:
+        """The points that lack only times that other work has spoilt, each with those cases."""
+        return {
+            name: spoilt
+            for name, rows in self.rows.items()
+            if len(rows) == len(self.cases) and all(map(_may_count, rows.values()))
+            if (spoilt := [case for case, row in rows.items() if not counts(row)])
+        }
+
     def _may_be_best(self, cases: Sequence[str], most: int) -> list[str]:
         ranked, best = self.ranked(cases)[:most], self.best(cases)
         if best:
@@ -75,12 +84,17 @@ def counts(row: Result) -> bool:
     return row.scored and bool(row.time_us)
 
 
+def _may_count(row: Result) -> bool:
+    return counts(row) or (row.scored and row.reason == BUSY)
+
+
 def why_hopeless(rows: Rows, leader: Rows) -> str | None:
     """For a point that has only some of its rows. `leader` may be empty."""
-    if lost := next((row for row in rows.values() if not counts(row)), None):
+    if lost := next((row for row in rows.values() if not _may_count(row)), None):
         return f"it cannot win after its row for {lost.case}"
-    if rows and leader and _least_ratio(rows, leader, rows) > _CLEAR_LOSS:
-        ratio = _mean_us(rows, rows) / _mean_us(leader, rows)
+    timed = [case for case, row in rows.items() if counts(row)]
+    if timed and leader and _least_ratio(rows, leader, timed) > _CLEAR_LOSS:
+        ratio = _mean_us(rows, timed) / _mean_us(leader, timed)
         return f"so far it takes {ratio:.1f} times as long as the fastest point"
     return None
 

@@ -1,6 +1,7 @@
 """Takes the points of a grid through the evaluator, and then the fastest of them again."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, replace
@@ -26,6 +27,7 @@ DROPPED = "dropped"
 _FEW_POINTS = 16  # Optuna draws its first ten at random
 _SHORT_TIMING_ROUNDS = 3
 _MOST_RETRIALS = 2
+_MOST_REPEATS = 2  # of a point whose time other work has spoilt
 _SIGNAL_S = 0.1
 
 
@@ -163,11 +165,19 @@ class Tuner:
 
     def _confirm(self, evaluator: Evaluator, view: View) -> None:
         """A point that fails now keeps that row, since no point is measured again once it has failed."""
-        retrials = 0
-        while contenders := self.standings.contenders(self.own):
-            if self.standings.best() and (retrials >= _MOST_RETRIALS or self._seconds_left() < 0):
+        retrials, repeats = 0, Counter[str]()
+        while True:
+            is_late = self._seconds_left() < 0
+            found = self.standings.disturbed().items()
+            disturbed = {name: cases for name, cases in found if repeats[name] < _MOST_REPEATS}
+            contenders = disturbed or self.standings.contenders(self.own)
+            is_enough = is_late or (retrials >= _MOST_RETRIALS and not disturbed)
+            if not contenders or (is_enough and self.standings.best()):
                 return
-            retrials += 1
+            if is_late and (timed := self.standings.contenders(self.own)):
+                contenders, disturbed = timed, {}
+            repeats.update(disturbed.keys())
+            retrials += not disturbed
             why = f"measuring {len(contenders)} of the points again"
             view.add_rows(sum(map(len, contenders.values())), why)
             points = {self.points[name]: cases for name, cases in contenders.items()}

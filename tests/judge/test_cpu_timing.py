@@ -48,7 +48,7 @@ def test_a_time_is_ruled_out_if_the_references_threads_wait_for_a_core(tmp_path)
         row = run(tmp_path, "--device", "cpu", "--config", "few.yaml", "--no-daemon", **threads).rows["same"]
     finally:
         os.sched_setaffinity(0, cores)
-    assert row["speedup"] is None and "kept the cores busy" in row["warning"]
+    assert (row["speedup"], row["reason"]) == (None, "busy") and "kept the cores busy" in row["warning"]
 
 
 def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):

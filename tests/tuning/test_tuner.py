@@ -49,6 +49,8 @@ class Device:
         self.clock += 1
         if isinstance(found, Status):
             return {"status": found}
+        if found == "busy":
+            return {"status": Status.PASS, "reason": "busy"}
         speedups = {"speedup": 200 / found, "speedup_low": 199 / found, "speedup_high": 201 / found}
         return {"status": Status.PASS, "time_us": float(found), "judge_s": 1.0, **speedups}
 
@@ -110,6 +112,26 @@ def test_a_point_that_is_not_right_once_on_one_case_is_best_for_nothing(device, 
     points = tune("--grid", "A=2,3")
     assert winners(points) == [(3,)]
     assert [points[2,][key] for key in ("status", "time_us", "best_for")] == [status, None, []]
+
+
+@pytest.mark.parametrize("budget", [(), ("--budget", "1000")])
+@pytest.mark.parametrize("spoilt", [{0}, {1}, {0, 1}])
+def test_a_point_whose_time_other_work_has_spoilt_can_still_win(device, spoilt, budget):
+    def time_of(a, b, case, earlier):
+        return "busy" if (a, case) == (2, "small") and earlier in spoilt else 10**a
+
+    device.time_of = time_of
+    assert winners(tune("--grid", "A=2,3,4", *budget)) == [(2,)]
+
+
+def test_a_machine_that_stays_busy_is_named_and_resuming_tries_again(device):
+    device.time_of = lambda *_: "busy"
+    done = invoke("--grid", "A=2,3")
+    assert (done.exit_code, "too busy" in done.stderr, device.measured[2, 1, "small"]) == (3, True, 3)
+    device.time_of = lambda a, *_: "busy" if a == 2 else 10**a
+    assert "a faster one may be missed" in invoke("--resume").stderr
+    device.time_of = lambda a, *_: 10**a
+    assert winners(tune("--resume")) == [(2,)]
 
 
 @pytest.mark.parametrize(("status", "code"), [("crash", 1), ("problem_error", 2), ("built", 3)])
