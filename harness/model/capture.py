@@ -47,6 +47,7 @@ class CapturedProblem:
     bound: str | None
     gain: float | None
     limit: float | None
+    real_data: tuple[str, ...]  # what its files hold of the model's own tensors and arguments
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Captured:
         for path, reason in self.left.items():
             reasons[reason].append(path)
         lines += [f"Not captured: {some(paths)}: {reason}." for reason, paths in reasons.items()]
+        lines += [
+            f"Real data in {each.name}: {', '.join(each.real_data)}."
+            for each in self.problems
+            if each.real_data
+        ]
         return table(heads, rows, lines)
 
 
@@ -145,7 +151,7 @@ def _write_top(survey: Survey, root: Path, top: int) -> Captured:
         try:
             if len(problems) == top:
                 raise Unsuitable(f"it is not among the top {top}")
-            folder = _write(_usable_draft(calls[:MAX_CASES]), root)
+            folder = _write(draft := _usable_draft(calls[:MAX_CASES]), root)
         except Unsuitable as reason:
             left |= dict.fromkeys(paths, str(reason))
             continue
@@ -163,6 +169,7 @@ def _write_top(survey: Survey, root: Path, top: int) -> Captured:
                 bound=bound,
                 gain=survey.seconds / (rest + sum(each for each, _ in least.values())) if bound else None,
                 limit=survey.seconds / rest if "" not in paths and rest > 0 else None,
+                real_data=draft.real_data,
             )
         )
     return Captured(tuple(problems), left, survey.seconds)

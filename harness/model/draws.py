@@ -35,12 +35,12 @@ def strided(values, strides):
 
 
 class Draw(Enum):
-    """The value is the call that gives the tensor."""
+    """The value is the call that gives the tensor, less the arguments of `real`."""
 
     RANDOM = ""
-    SHUFFLED = "shuffled(real({!r}))"
-    MASK = "real_or_shuffled(real({!r}))"
-    FIXED = "real({!r})"
+    SHUFFLED = "shuffled(real({}))"
+    MASK = "real_or_shuffled(real({}))"
+    FIXED = "real({})"
 
 
 class Arrangement(NamedTuple):
@@ -84,18 +84,19 @@ def arrangement(tensor: torch.Tensor) -> Arrangement:
 
 
 def expression(
-    name: str, draw: Draw, tensor: torch.Tensor, sizes: list[str], is_weight: bool, cast: bool
+    key: str, draw: Draw, tensor: torch.Tensor, sizes: list[str], is_weight: bool, cast: bool
 ) -> str:
     """Python that makes such a tensor. With `cast` it names its dtype, since the case does not."""
     order, strides = arrangement(tensor)
     back = ", ".join(str(order.index(axis)) for axis in range(len(order)))
     if draw is not Draw.RANDOM:
-        text = draw.value.format(name) + (f".permute{order}.contiguous().permute({back})" if order else "")
+        text = draw.value.format(key) + (f".permute{order}.contiguous().permute({back})" if order else "")
     else:
         shape = ", ".join([sizes[axis] for axis in order] or sizes) or "()"
         noise = f"torch.randn({shape}{f', dtype={tensor.dtype}' if tensor.is_complex() else ''})"
         text = _scaled(noise + (f".permute({back})" if order else ""), tensor, is_weight)
-        if cast and not tensor.is_complex() and tensor.dtype is not torch.float32:
+        needs_dtype = cast or not tensor.is_floating_point()
+        if needs_dtype and not tensor.is_complex() and tensor.dtype is not torch.float32:
             text = f"({text}).to({tensor.dtype})"
     return f"strided({text}, {strides})" if strides else text
 

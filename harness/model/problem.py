@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from harness.core.text import read_source
 from harness.model.code import WIDTH
 from harness.model.draws import HELPERS, Draw, arrangement, can_shuffle, expression, input_draw, weight_draw
 from harness.model.survey import Call
-from harness.runtime.trees import dtype_name
+from harness.runtime.trees import dtype_name, flatten
 
 VALUES = "values.safetensors"
 _AXES = {
@@ -40,10 +41,12 @@ The constructor is given the weights. harness.apply gives a solution those of ea
 
 {variables}'''
 _REAL = '''
-def real(name):
-    """Values from the model."""
+def real(*key):
+    """Values from the model, by a tensor's name and the sizes that they go with."""
     with safe_open(Path(__file__).with_name("{file}"), "pt") as file:
-        return file.get_tensor(f"{{name}} {case}").clone()'''
+        if (name := " ".join(map(str, key))) not in file.keys():
+            raise ValueError(f"{{key[0]}} has real values only for the captured sizes; draw others")
+        return file.get_tensor(name).clone()'''
 _TAIL = """
 # harness.apply needs what follows, to find the modules that this problem stands for.
 def as_called({inputs}):
@@ -59,7 +62,8 @@ CAPTURED = {{
 def draws_of(call: Call) -> tuple[Draw, ...]:
     """For its inputs, then its weights."""
     weights = map(weight_draw, call.trace.weights.values(), call.weights)
-    return (*map(input_draw, call.inputs), *weights)
+    named = zip(call.trace.inputs, call.inputs, strict=True)
+    return (*(input_draw(each) if name in call.trace.used else Draw.RANDOM for name, each in named), *weights)
 
 
 def problem_key(call: Call) -> Any:
@@ -72,13 +76,17 @@ def drafts(calls: Sequence[Call]) -> Iterator["Draft"]:
     """Each has more of the real values than the one before, for code that breaks on others."""
     count, first = len(calls[0].inputs), draws_of(calls[0])
     kept = tuple(each if each is Draw.RANDOM else Draw.FIXED for each in first)
-    real = tuple(
-        Draw.SHUFFLED
-        if draw is Draw.RANDOM and at < count and all(can_shuffle(call.inputs[at]) for call in calls)
-        else Draw.FIXED
-        for at, draw in enumerate(first)
-    )
-    return (Draft(calls, draws) for draws in dict.fromkeys([first, kept, real]))
+    trace = calls[0].trace
+
+    def real(at: int, draw: Draw) -> Draw:
+        if at >= count or draw is not Draw.RANDOM:
+            return Draw.FIXED
+        if trace.inputs[at] not in trace.used:
+            return draw
+        return Draw.SHUFFLED if all(can_shuffle(call.inputs[at]) for call in calls) else Draw.FIXED
+
+    all_real = tuple(itertools.starmap(real, enumerate(first)))
+    return (Draft(calls, draws) for draws in dict.fromkeys([first, kept, all_real]))
 
 
 @dataclass(frozen=True)
@@ -134,13 +142,33 @@ class Draft:
         return [{name: sizes[at] for name, sizes in self._sizes[0].items()} for at in range(len(self.calls))]
 
     @cached_property
+    def _keys(self) -> list[list[str]]:
+        """The variables that pick each tensor's real values: its own sizes, if those tell its cases apart."""
+        keys = []
+        for at, (shape, draw) in enumerate(zip(self._sizes[1], self.draws, strict=True)):
+            own, firsts = [name for name in shape if name != "1"], dict[torch.Size, torch.Tensor]()
+            tensors = () if draw is Draw.RANDOM else (_tensors(call)[at] for call in self.calls)
+            are_enough = all(torch.equal(firsts.setdefault(each.shape, each), each) for each in tensors)
+            keys.append(own if are_enough else list(self._sizes[0]))
+        return keys
+
+    @cached_property
     def _values(self) -> dict[str, torch.Tensor]:
         return {
-            f"{name} {'x'.join(map(str, case.values()))}": tensor.detach().cpu().contiguous().clone()
+            " ".join([name, *(str(case[each]) for each in key)]): tensor.detach().cpu().contiguous().clone()
             for call, case in zip(self.calls, self.cases, strict=True)
-            for name, draw, tensor in zip(self.names, self.draws, _tensors(call), strict=True)
+            for name, key, draw, tensor in zip(
+                self.names, self._keys, self.draws, _tensors(call), strict=True
+            )
             if draw is not Draw.RANDOM
         }
+
+    @property
+    def real_data(self) -> tuple[str, ...]:
+        """What its files hold of the user's data, besides sizes and numbers."""
+        kept = [name for name, draw in zip(self.names, self.draws, strict=True) if draw is not Draw.RANDOM]
+        leaves = flatten([self.calls[0].args, self.calls[0].kwargs]).values()
+        return (*kept, *(["the text in its arguments"] if any(type(each) is str for each in leaves) else []))
 
     @cached_property
     def identity(self) -> str:
@@ -167,9 +195,9 @@ class Draft:
     def _reference(self) -> str:
         call, count = self.calls[0], len(self.calls[0].inputs)
         made = [
-            expression(name, draw, tensor, shape, at >= count, cast=not self.dtype)
-            for at, (name, draw, tensor, shape) in enumerate(
-                zip(self.names, self.draws, _tensors(call), self._sizes[1], strict=True)
+            expression(", ".join([repr(name), *key]), draw, tensor, shape, at >= count, cast=not self.dtype)
+            for at, (name, key, draw, tensor, shape) in enumerate(
+                zip(self.names, self._keys, self.draws, _tensors(call), self._sizes[1], strict=True)
             )
         ]
         makers = [
@@ -199,8 +227,7 @@ class Draft:
             "real_or_shuffled": Draw.MASK in self.draws,
             "strided": any(arrangement(each).strides for each in _tensors(self.calls[0])),
         }
-        case = "x".join(f"{{{name}}}" for name in self.cases[0])
-        real = [_REAL.format(file=VALUES, case=case)] if self._values else []
+        real = [_REAL.format(file=VALUES)] if self._values else []
         return [text.strip() for text in (*real, *(HELPERS[name] for name in needed if needed[name]))]
 
     def _tail(self) -> str:

@@ -165,6 +165,8 @@ class _Recorder(TorchFunctionMode):
                 return self._record(func, args, kwargs or {}, result)
             except Unsuitable as fault:
                 self.fault = str(fault)
+            except Exception as error:  # the other modules can still be captured
+                self.fault = f"its call of {resolve_name(func) or func} cannot be recorded ({error!r})"
         return result
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
@@ -195,7 +197,7 @@ class _Recorder(TorchFunctionMode):
         return size(axis[0]) if isinstance(result, int) else torch.Size(map(size, range(tensor.dim())))
 
     def _call(self, func: Any, full_name: str, name: str, args: Any, kwargs: dict[str, Any]) -> ast.expr:
-        if inspect.isfunction(func):  # torch's own wrappers pass every default on
+        if kwargs and inspect.isfunction(inspect.unwrap(func)):  # torch's own wrappers pass every default on
             defaults = {key: each.default for key, each in inspect.signature(func).parameters.items()}
             kwargs = {key: each for key, each in kwargs.items() if each is not defaults.get(key, func)}
         values = [self.literal(each) for each in args]

@@ -2,8 +2,10 @@
 
 import copy
 import random
+from operator import ipow
 
 import pytest
+import safetensors.torch
 import torch
 import yaml
 from torch import nn
@@ -106,6 +108,46 @@ def test_indices_masks_and_tables_are_the_real_ones(tmp_path):
     one, other = inputs(0)[0], inputs(1)[0]
     assert not torch.equal(one, other)
     assert torch.equal(one.sort().values, ids.sort().values)
+
+
+def test_real_values_serve_other_sizes_unless_they_depend_on_them(tmp_path):
+    module = Wrapped(lambda self, x: x * self.count)
+    module.count = torch.randn(8)
+    model, inputs = loaded(*harness.capture(module, torch.randn(5, 8), root=tmp_path).problems, rows=3)
+    torch.testing.assert_close(model(x := inputs()[0]), module(x))
+    ids = torch.randperm(50)[:24].view(2, 12)
+    (problem,) = harness.capture(Lookup(), ids, {"mask": ids > 20}, root=tmp_path).problems
+    with pytest.raises(ValueError, match="ids has real values only for the captured sizes"):
+        loaded(problem, rows=3)[1]()
+
+
+def test_buffers_of_one_shape_keep_their_values_in_each_case(tmp_path):
+    modules = [Wrapped(lambda self, x: x * self.count) for _ in range(2)]
+    modules[0].count, modules[1].count = torch.randn(2, 8).unbind()
+    whole = nn.Sequential(modules[0], nn.Flatten(0), nn.Unflatten(0, (2, 3, 8)), modules[1])
+    (problem,) = harness.capture(whole, torch.randn(1, 6, 8), root=tmp_path, modules=Wrapped).problems
+    for shape in settings(problem)["shapes"]:
+        model, inputs = loaded(problem, **shape)
+        torch.testing.assert_close(model(x := inputs()[0]), modules[shape["batch"] - 1](x))
+
+
+def test_real_data_is_named_and_that_of_an_unused_tensor_is_not_written(tmp_path):
+    ids = torch.randperm(50)[:24].view(2, 12)
+    kwargs = {"mask": ids > 20, "unused": [ids + 1, "a/private.png"]}
+    captured = harness.capture(Lookup(), ids, kwargs, root=tmp_path)
+    assert "Real data in lookup: ids, mask, self.table, the text in its arguments." in repr(captured)
+    stored = safetensors.torch.load_file(captured.problems[0].folder / "values.safetensors")
+    assert {key.split()[0] for key in stored} == {"ids", "mask", "self.table"}
+    assert loaded(*captured.problems)[1]()[2].dtype is torch.int64
+
+
+@pytest.mark.parametrize(
+    "power", [lambda x: x**2, lambda x: 2**x, lambda x: x.abs() ** x, lambda x: ipow(x + 1, 3)]
+)
+def test_powers_are_captured(tmp_path, power):
+    module = Wrapped(lambda self, x: power(x))
+    model, inputs = loaded(*harness.capture(module, torch.randn(5, 8), root=tmp_path).problems)
+    torch.testing.assert_close(model(x := inputs()[0]), module(x))
 
 
 def test_too_few_indices_to_shuffle_make_no_problem(tmp_path):
