@@ -11,9 +11,7 @@ from harness.core.result import Result
 from harness.evaluator import pipeline, profiling
 from harness.evaluator.events import Event
 from harness.formats.workspace import Workspace
-from harness.results.run_folder import (
-    RunFolder,
-)
+from harness.results.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,11 @@ class Run:
     resumed: bool = False
 
     def results(self) -> list[Result]:
-        """With logs that open from any folder."""
-        return [
-            replace(row, log=row.log and str(self.folder.path / row.log)) for row in self.folder.results()
-        ]
+        """In the order of the candidates and their cases, with logs that open from any folder."""
+        keys = ((c.problem.name, c.name, case.name) for c in self.candidates for case in c.problem.cases)
+        places = {key: place for place, key in enumerate(keys)}
+        rows = sorted(self.folder.results(), key=lambda row: places.get(row.key, len(places)))
+        return [replace(row, log=row.log and str(self.folder.path / row.log)) for row in rows]
 
     def execute(self, on_event: Callable[[Event], None], warm: pipeline.Warm | None = None) -> None:
         with self.closing():

@@ -45,6 +45,7 @@ class Row:
         self.candidate_weights: weights.Summary = {}
         self.candidate_state: weights.Summary = {}
         self.given_weights: dict[str, torch.Tensor] = {}
+        self.keeps_weights = False
 
     @property
     def buffer_twins(self) -> dict[str, str]:
@@ -64,6 +65,7 @@ class Row:
         else:
             reply = exchange.link.ask("init", Construct(setup, None, [], with_state, poisoned))
         self.candidate_weights, self.candidate_state = reply.weights, reply.state
+        self.keeps_weights = reply.keeps_weights
 
     def try_inputs(self, expectation: Expectation, mode: CallMode = "plain") -> float:
         """Calls the candidate on the expectation's inputs and compares. Returns the largest error."""

@@ -45,7 +45,8 @@ def judge_live(
             for index, each in enumerate(candidates):
                 if callable(each):
                     path = folder / f"candidate-{index}" / f"{_new_name(each, taken)}.py"
-                    _write_candidate(path, each, weights)
+                    are_made = is_live and not any(isinstance(one, type) for one in (reference, each))
+                    _write_candidate(path, each, weights, keeps_weights=are_made)
                     homes[str(path)] = _written_in(each)
                 paths.append(str(path) if callable(each) else os.fspath(each))
         except OSError as error:
@@ -93,14 +94,16 @@ def _write_reference(parent: Path, reference: Any, inputs: Any) -> tuple[Path, W
     return path, model.weights
 
 
-def _write_candidate(path: Path, candidate: Any, weights: Weights) -> None:
+def _write_candidate(path: Path, candidate: Any, weights: Weights, keeps_weights: bool) -> None:
+    """With `keeps_weights` it is never given the reference's, which would hide a fault in its own."""
     path.parent.mkdir()
     sender = Sender(path.parent, "candidate")
     sender.send(
         candidate, f"The candidate {path.stem}", functools.partial(weights_beside, weights, candidate)
     )
     imports = "".join(f"import {name}\n" for name in sender.language_modules)  # as a file would show them
-    arguments = f"{_written_in(candidate) or path.stem!r}, {bool(sender.names & {'load_inline', 'load'})}"
+    builds_late = bool(sender.names & {"load_inline", "load"})
+    arguments = f"{_written_in(candidate) or path.stem!r}, {builds_late}, {keeps_weights}"
     text = _HEAD.format(digest=_digest(path.parent), imports=imports)
     path.write_text(f"{text}ModelNew = sent.model_class(__file__, 'candidate', {arguments})\n", "utf-8")
 

@@ -11,11 +11,19 @@ Weights = dict[str, torch.Tensor]
 
 
 def weights_of(reference: Any, held: list[Any]) -> Weights:
-    """A function has those of the modules that it holds. If that is one module, they keep their names."""
+    """A module's own keep their names, unless it also uses others, as through a global."""
     if isinstance(reference, type):
         return {}
-    if isinstance(reference, nn.Module):
-        return _named(reference)
+    if not isinstance(reference, nn.Module):
+        return _of_held(held)
+    own = _named(reference)
+    known = set(map(_memory, own.values()))
+    others = {f"held.{name}": each for name, each in _of_held(held).items() if _memory(each) not in known}
+    return {f"reference.{name}": each for name, each in own.items()} | others if others else own
+
+
+def _of_held(held: list[Any]) -> Weights:
+    """Those of the modules and parameters among these objects. Those of a single module keep their names."""
     modules = [each for each in held if isinstance(each, nn.Module)]
     inner = {id(part) for module in modules for part in (*module.children(), *module.parameters())}
     outer = [each for each in held if isinstance(each, nn.Module | nn.Parameter) and id(each) not in inner]
@@ -33,6 +41,8 @@ def weights_beside(of_reference: Weights, candidate: Any, held: list[Any]) -> We
     A view counts as its weight, as with `weight.data`, since it follows what is written there.
     """
     found = {_memory(each) for each in held if isinstance(each, torch.Tensor)}
+    if isinstance(candidate, nn.Module):  # the judge pairs those that it shows itself
+        found -= set(map(_memory, _named(candidate).values()))
     shared = {name: weight for name, weight in of_reference.items() if _memory(weight) in found}
     known, prefix = set(map(id, shared.values())), "own." if shared else ""
     own = weights_of(candidate, held).items()

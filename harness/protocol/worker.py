@@ -151,6 +151,7 @@ class Constructed(Message):
 
     weights: dict[str, WeightSummary]
     state: dict[str, WeightSummary]
+    keeps_weights: bool = False  # it is a live object, which is judged with the weights that it came with
 
 
 class Attached(Message):

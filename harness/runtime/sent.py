@@ -21,7 +21,9 @@ _folder = Path()  # of the file that is being loaded
 _made: dict[str, Any] = {}
 
 
-def model_class(file: str, role: str, written_in: str, builds_late: bool = False) -> type:
+def model_class(
+    file: str, role: str, written_in: str, builds_late: bool = False, keeps_weights: bool = False
+) -> type:
     """For the reference.py or the solution at `file`. Each instance is a new copy of all that was sent."""
     WRITTEN_IN.setdefault(file, []).append(written_in)
 
@@ -29,9 +31,16 @@ def model_class(file: str, role: str, written_in: str, builds_late: bool = False
         value, weights = load(Path(file).with_name(f"{role}.pt"))
         if isinstance(value, type):
             return value(*args, **kwargs)
-        return value if isinstance(value, torch.nn.Module) else _Function(value, weights)
+        if not isinstance(value, torch.nn.Module):
+            return _Function(value, weights)
+        own = set(map(id, (*value.parameters(), *value.buffers())))
+        if not (others := {name: each for name, each in weights.items() if id(each) not in own}):
+            return value
+        (whole := _Function(value, others)).add_module(role, value)
+        return whole
 
-    return type("Model", (), {"__new__": construct, "builds_late": builds_late})
+    flags = {"builds_late": builds_late, "keeps_weights": keeps_weights}
+    return type("Model", (), {"__new__": construct, **flags})
 
 
 def inputs_of(file: str, model: Any, written_in: str) -> Any:
@@ -59,7 +68,7 @@ def _place(storage: Any, location: str) -> Any:
 
 
 class _Function(torch.nn.Module):
-    """Shows the weights that a function has captured, so that they are moved, cast and stressed."""
+    """Shows the weights that a callable holds from outside, so that they are moved, cast and stressed."""
 
     def __init__(self, function: Callable[..., Any], weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__()

@@ -104,7 +104,8 @@ class CandidateRunner:
                 self._model = setup.make_model(reference, model_class)
         assign(named_weights(self._model), {name: given[name] for name in request.keep})
         state = possible_state(self._model) if request.with_state else {}
-        return messages.Constructed(summarise(named_weights(self._model)), summarise(state))
+        keeps_weights = getattr(model_class, "keeps_weights", False) is True
+        return messages.Constructed(summarise(named_weights(self._model)), summarise(state), keeps_weights)
 
     def attach(self, request: messages.Attach, fd: int) -> messages.Attached:
         self.release()

@@ -1,6 +1,7 @@
 """harness.testing.assert_kernel, used as a kernel's own tests would use it."""
 
 import copy
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -135,6 +136,51 @@ def test_a_function_that_ignores_a_weight_of_ones_is_caught():
 
     with pytest.raises(AssertionError, match="fragile"):
         assert_kernel(function, lambda x, *, cache: layer(x, cache=cache), **LAYER)
+
+
+def as_module(function):
+    return type("Holder", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+
+
+def test_weights_that_a_module_uses_from_outside_are_stressed_too():
+    norm = torch.nn.LayerNorm(8, bias=False)
+
+    def ignores(x):
+        return torch.nn.functional.layer_norm(x, (8,), None, norm.bias)
+
+    def right(x):
+        return torch.nn.functional.layer_norm(x, (8,)) * norm.weight
+
+    with_view = as_module(lambda x, view=norm.weight.data: torch.nn.functional.layer_norm(x, (8,)) * view)
+    with_own = torch.nn.Sequential(as_module(right), torch.nn.PReLU(init=1.0).requires_grad_(False))
+    options = {"inputs": lambda: [torch.randn(4, 8)], "allow_torch_only": True}
+    for reference in (norm, as_module(norm)):
+        assert_kernel(
+            [right, as_module(right), with_view, with_own, copy.deepcopy(norm)], reference, **options
+        )
+        with pytest.raises(AssertionError, match=r"(?s)ignores on .*fragile.*Holder on .*fragile"):
+            assert_kernel([ignores, as_module(ignores)], reference, **options)
+
+
+def test_a_module_is_judged_with_the_weights_that_it_has():
+    layer, options = torch.nn.Linear(8, 8), {"inputs": lambda: [torch.randn(4, 8)], "allow_torch_only": True}
+    (turned := copy.deepcopy(layer)).weight.data = layer.weight.data.t().contiguous()
+    with pytest.raises(AssertionError, match=r"incorrect.*other values than the reference in weight\b"):
+        assert_kernel(turned, layer, **options)
+    unmade = type(
+        "Unmade", (torch.nn.Linear,), {"__init__": lambda self: torch.nn.Linear.__init__(self, 8, 8)}
+    )
+    assert_kernel(unmade, layer, **options)
+
+
+def test_results_come_in_the_order_of_the_candidates():
+    def slow(x):
+        time.sleep(0.05)
+        return x + 1
+
+    candidates = [slow, *(lambda x: x + 1 for _ in range(3))]
+    results = assert_kernel(candidates, lambda x: x + 1, lambda: [torch.randn(8)], allow_torch_only=True)
+    assert [each.solution for each in results] == ["slow", "lambda", "lambda-2", "lambda-3"]
 
 
 def test_a_function_has_the_weights_of_the_modules_and_views_that_it_holds():
