@@ -8,7 +8,7 @@ import click
 from rich.console import Console
 
 from harness.cli.output import emit, warn
-from harness.core.errors import UsageError
+from harness.core.errors import MachineError, UsageError
 from harness.core.text import printable
 from harness.core.unjudged import unjudged_exit_code
 
@@ -46,7 +46,7 @@ It also has status, time_us, speedup, device_name, versions and method, each wit
     metavar="PERCENT",
     callback=_percent,
     help="Exit with 1 when the whole interval of a scored row is more than this much slower, "
-    "and with 2 or 3 when rows could not be judged.",
+    "and with 2 or 3 when rows could not be judged or timed.",
 )
 @click.option(
     "--drift",
@@ -83,5 +83,11 @@ def compare(
     warn(warnings(comparison))
     if comparison.changes.fails.any():
         click.get_current_context().exit(1)
-    if fail_on_regression is not None and (statuses := comparison.unjudged()):
+    if fail_on_regression is None:
+        return
+    if statuses := comparison.unjudged():
         click.get_current_context().exit(unjudged_exit_code(statuses))
+    if comparison.lacks_times():
+        click.get_current_context().exit(MachineError.exit_code)
+    if comparison.shares_no_row():
+        click.get_current_context().exit(UsageError.exit_code)

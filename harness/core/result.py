@@ -12,6 +12,7 @@ from harness.core.text import printable
 FORMAT_VERSION = 1
 ALLOWED = "allowed"  # the reason of a torch_only row under allow_torch_only
 BUSY = "busy"  # the reason of a right row that got no time because of other work
+RULED_OUT = ("false_time", BUSY)
 # These are for a problem's author.
 DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
 PRECISION_HINT = "`precision: {}` allows that"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from harness.core import kernelbench
-from harness.core.result import Status
+from harness.core.result import RULED_OUT, Status
 from harness.core.settings import Settings
 from harness.core.unjudged import UNJUDGED
 from harness.report.renamed_cases import with_dtypes_of
@@ -79,6 +79,20 @@ class Comparison:
             was_judged = self.a.status.notna() & ~self.a.status.isin(UNJUDGED)
             statuses = statuses[is_fault | was_judged]
         return list(map(Status, statuses.dropna()))
+
+    def lacks_times(self) -> bool:
+        """Whether a row that is scored in both could not be checked.
+
+        Beside rows that were, one that is never timed does not count, as with an interpreted kernel.
+        """
+        unchecked = self.changes.scored & ~self.changes.checked
+        if self.changes.checked.any():
+            a, b = (side.time_us.notna() | side.reason.isin(RULED_OUT) for side in (self.a, self.b))
+            unchecked &= a | b
+        return bool(unchecked.any())
+
+    def shares_no_row(self) -> bool:
+        return not (self.a.status.notna() & self.b.status.notna()).any()
 
 
 def compare_results(

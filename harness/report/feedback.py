@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from harness.core.result import ALLOWED, BUSY, DOMAIN_HINT, PRECISION_HINT, TIES_HINT, Result, Status
+from harness.core.result import ALLOWED, DOMAIN_HINT, PRECISION_HINT, RULED_OUT, TIES_HINT, Result, Status
 from harness.core.settings import Precision
 from harness.core.text import printable
 from harness.report.cells import duration, figure
@@ -109,7 +109,7 @@ def _speed_advice(result: Result) -> str:
     if not result.time_us:
         return (
             "It has no time yet, so have it timed."
-            if result.reason not in ("false_time", BUSY)
+            if result.reason not in RULED_OUT
             else "Remove the cause of the warning."
         )
     # On the CPU the rest may be Python's own time.

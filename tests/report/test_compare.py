@@ -121,6 +121,27 @@ def test_a_row_that_is_not_scored_is_no_regression(compare, fields):
     assert (done.exit_code, "checked nothing" in done.stderr) == (0, True)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "code"),
+    [
+        ([timed("s", 9.0), timed("t", 9.0)], [timed("s", 9.0), row("t", reason="busy")], 3),
+        ([timed("s", 9.0), row("t", reason="false_time")], [timed("s", 9.0), timed("t", 99.0)], 3),
+        ([timed("s", 9.0), row("t", reason="busy")], [timed("s", 9.0), row("t", reason="busy")], 3),
+        (
+            [timed("s", 9.0), row("t", reason="interpreted")],
+            [timed("s", 9.0), row("t", reason="interpreted")],
+            0,
+        ),
+        ([row("t", reason="interpreted")], [row("t", reason="interpreted")], 3),
+        ([timed("s", 9.0)], [timed("renamed", 99.0)], 2),
+    ],
+)
+def test_a_row_with_no_time_does_not_pass_the_check(compare, before, after, code):
+    done = compare(before, after, "--fail-on-regression=5")
+    assert done.exit_code == code and (not code or "warning" in done.stderr)
+    assert compare(before, after).exit_code == 0
+
+
 def test_rows_that_escape_the_check_are_counted(compare):
     before = [timed(name, 10.0) for name in ("same", "gone", "untimed", "lost")]
     after = [before[0], row("untimed"), row("lost", "harness_error")]
