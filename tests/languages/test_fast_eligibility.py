@@ -137,6 +137,12 @@ def test_a_name_brings_the_header_that_the_stock_build_has(shared_builder, refus
         (HEAD + "using namespace at; TensorIterator* it;", {}, "names TensorIterator"),
         (HEAD + "TORCH_LIBRARY(ops, m) {}", {}, "names TORCH_LIBRARY"),
         (HEAD + "struct python_error {};", {}, "names python_error"),  # the stock build refuses it
+        (HEAD + "namespace jit { int z; } using namespace torch; int y = jit::z;", {}, "torch::jit may hide"),
+        (
+            HEAD + "namespace detail { int z; } using namespace torch; int y = detail::z;",
+            {},
+            "detail may hide",
+        ),
         (HEAD + "kg::Handle h;", {}, "only the stand-in"),
         (HEAD + "#include <kg/abi.h>", {}, "only the stand-in"),
         (HEAD + "#include <ATen/TensorIterator.h>", {}, "includes <ATen/TensorIterator.h>"),

@@ -53,6 +53,7 @@ class Admission:
         self._names = sorted(unit.names)
         self._supply_missing()
         self._refuse_extra()
+        self._refuse_clashing_scopes()
         if self.parts and known_names.ours.by_name.get(PARTS_FILE) not in self._ours:
             raise NeedsStock(f"{unit.name} counts on torch's headers to include <{self.parts[0]}>")
 
@@ -113,6 +114,18 @@ class Admission:
             if ours.files and not real.files:
                 raise NeedsStock(
                     f"{self.unit.name} names {'::'.join(name)}, which only the stand-in declares"
+                )
+
+    def _refuse_clashing_scopes(self) -> None:
+        """After `using namespace torch`, a source's own `detail::x` clashes with torch's `detail`."""
+        real, ours = self.known_names.real, self.known_names.ours
+        real_scopes, our_scopes = self._scopes(real, self._real), self._scopes(ours, self._ours)
+        for name in self._names:
+            brought_in = real.look_up(real_scopes, name[0], self._real).namespaces - {name[0]}
+            is_own = brought_in and not self._resolve(real, self._real, name, real_scopes)[1].files
+            if is_own and not ours.look_up(our_scopes, name[0], self._ours).namespaces >= brought_in:
+                raise NeedsStock(
+                    f"{self.unit.name} names {'::'.join(name)}, which {min(brought_in)} may hide"
                 )
 
     def _pairs(self) -> Iterator[tuple[Name, Meaning, Meaning]]:
