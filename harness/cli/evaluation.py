@@ -17,6 +17,7 @@ from harness.cli.progress import Display
 from harness.cli.sweep_files import write_sweep_files
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.result import Result, Status
+from harness.formats.problem_file import unused_settings
 from harness.report.sweep import render_sweep
 from harness.report.table import render_results
 from harness.results.ownership import is_report
@@ -48,6 +49,8 @@ def evaluate_and_show(
     run = open_run(request)
     if command == "run" and not run.folder.record["command"]["solutions"]:
         warn(run.workspace.left_out(run.folder.record["command"]["targets"]))
+    if request.reference:
+        warn(unused_settings(run.candidates[0].problem.reference))
     if chosen_problems(run.folder.record):  # pandas takes a second, which the run spends waiting for torch
         threading.Thread(target=importlib.import_module, args=("pandas",)).start()
     display, gates = Display(options["as_json"]), Gates.of(options)

@@ -126,6 +126,12 @@ def _is_run_or_environment(folder: str) -> bool:
     return any(os.path.exists(f"{folder}/{name}") for name in ("run.json", "pyvenv.cfg", "conda-meta"))
 
 
+def is_owners_only(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return _is_owners_only(path, os.stat(path))
+    return False
+
+
 def _is_owners_only(path: str, status: os.stat_result) -> bool:
     """As keys and tokens are. It says nothing where all new files are so, as safetensors makes its own."""
     return not status.st_mode & 0o044 and _new_files_are_shared() and not path.endswith(".safetensors")

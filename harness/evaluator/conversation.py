@@ -75,7 +75,7 @@ class Conversation:
             what = f"sent {error}"
         finally:
             self.share.end_quiet()
-            job.problem_reads = merge(job.problem_reads, judge.collect_reads())
+            job.problem_reads = merge(job.problem_reads, judge.collect_reads(job.narrows_reads))
         job.log.append(judge.child.output())
         before_blame()
         if turn != "reference":

@@ -14,7 +14,6 @@ class Outcome:
     """One row on its way to a store. `log` is what the job has printed since its last row.
 
     `reads` are the files that the candidate and its builds read, and `problem_reads` those of the reference.
-    `surely_read` leaves out installed files, and those that another program may have opened meanwhile.
     """
 
     result: Result
@@ -22,7 +21,6 @@ class Outcome:
     log: str = ""
     reads: Reads = field(default_factory=dict)
     problem_reads: Reads = field(default_factory=dict)
-    surely_read: frozenset[str] = frozenset()
 
 
 class RunnerLost(Exception):

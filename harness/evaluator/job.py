@@ -52,8 +52,8 @@ class Job:
     log: list[str] = field(default_factory=list)
     others: frozenset[Path] = frozenset()  # the run's candidates that their text does not show to be such
     reads: Reads = field(default_factory=dict)
-    surely_read: frozenset[str] = frozenset()
     problem_reads: Reads = field(default_factory=dict)
+    narrows_reads: bool = False  # they are to be followed and copied, so one too many does harm
     abandoned: bool = False
     workers: list[Child] = field(default_factory=list)
 
@@ -127,7 +127,6 @@ class Job:
             request = self._with_line_info(request)
         build = builder.build(request, self.source, readable)
         self.reads = merge(self.reads, build.reads)
-        self.surely_read |= frozenset(build.reads)
         self.builds.append(build)
         if build.log and build.log not in self.log:
             self.log.append(build.log)

@@ -30,15 +30,15 @@ class JudgeProcess:
         self.is_open = True
         self._read: Reads = {}
 
-    def collect_reads(self) -> Reads:
+    def collect_reads(self, narrowed: bool) -> Reads:
         """The problem's own hash covers its reference."""
-        self._read = self.reads.collect(with_headers=False)
+        reads = self._read = self.reads.collect(with_headers=False)
         self.reads.pause()
-        return {
-            path: seen
-            for path, seen in self._read.items()
-            if path != str(self._problem and self._problem.reference)
-        }
+        if not self._problem:
+            return reads
+        if narrowed:
+            reads = self.reads.narrowed(reads, self._problem.source or "")
+        return {path: seen for path, seen in reads.items() if path != str(self._problem.reference)}
 
     def is_current(self) -> bool:
         """Whether it still holds, and may still read, the files as they are now."""

@@ -224,5 +224,6 @@ def _outcome(job: Job, case: Case, fields: dict[str, Any], session: Session) -> 
         **fields,
     )
     log, job.log = "\n".join(job.log), []
-    log = printable(log, len(log)) if log.strip() else ""
-    return Outcome(result, samples, log, job.reads, job.problem_reads, job.surely_read)
+    return Outcome(
+        result, samples, printable(log, len(log)) if log.strip() else "", job.reads, job.problem_reads
+    )

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import re
 import time
 
 from harness.core.reads import ABSENT, LOG_NAME, RAN_A_PROGRAM, UNSETTLED, Reads, record
+from harness.evaluator.access import is_owners_only
 from harness.evaluator.session import Session
+from harness.system.guarded_reads import read_text
 from harness.system.processes import Child
 from harness.system.readable import HINT, Readable, is_below, resolved
 
@@ -16,10 +19,7 @@ _CONFINED = f"it is confined, and writes only to tempfile.gettempdir(); {HINT}"
 
 
 class ReadLog:
-    """Opens that inotify sees count from `begin` to `pause`. The child's log is not trusted.
-
-    `surely_read` are the user's files that the child itself named. Any program may have opened the others.
-    """
+    """Opens that inotify sees count from `begin` to `pause`. The child's log is not trusted."""
 
     def __init__(self, child: Child, readable: Readable, session: Session) -> None:
         self._child = child
@@ -33,7 +33,7 @@ class ReadLog:
         self._opened: set[str] = set()
         self._ran_a_program = False
         self._reads: Reads = {}
-        self.surely_read: set[str] = set()
+        self._named: set[str] = set()  # by the child itself. Any program may have opened the others
         self._refused: list[str] = []
         self._opens.watch(folder for folder in readable.listed if not readable.is_installed(folder))
 
@@ -53,13 +53,13 @@ class ReadLog:
             return {}
         logged = self._new_lines()
         self._ran_a_program |= RAN_A_PROGRAM in logged
-        named_again = logged & self._reads.keys()
+        self._named |= logged & self._reads.keys()  # inotify may have been first
         logged = {path for path in logged - self._reads.keys() if self._is_of_interest(path)}
         logged = set(sorted(logged)[: max(_MAX_PATHS - len(self._reads), 0)])
+        self._named |= logged
         for path in [path for path in logged if not self._readable.allows(path)]:
             logged.remove(path)
             self._note_refusal(path)
-        self.surely_read |= {path for path in logged | named_again if not self._readable.is_installed(path)}
         opened = self._opened.union(() if self._mark is None else self._opens.since(self._mark))
         for path in opened - self._reads.keys():
             # Audit events tell exactly who reads a module, but not in another program.
@@ -70,6 +70,20 @@ class ReadLog:
         self._reads |= record(logged, self._since_ns)
         return dict(self._reads)
 
+    def narrowed(self, reads: Reads, source: str) -> Reads:
+        """Without installed files, and those that an editor is likelier to have opened than the child.
+
+        That is so unless it has listed their folder, or `source` or a file that it read has their name.
+        """
+        own = {
+            path for path, seen in reads.items() if seen == ABSENT or not self._readable.is_installed(path)
+        }
+        named = own & self._named
+        if doubtful := own - named:
+            texts = [source, *(read_text(path, self._readable) or "" for path in named)]
+            named |= {path for path in doubtful if os.path.dirname(path) in named or _is_in(texts, path)}
+        return {path: seen for path, seen in reads.items() if path in named}
+
     def explain(self, message: str) -> str:
         """`message`, and what to do if it comes from a refusal."""
         self.collect(with_headers=False)
@@ -78,7 +92,8 @@ class ReadLog:
         for path in self._refused:
             module = os.path.basename(path).removesuffix(".py")
             if path in message or f"No module named '{module}'" in message:
-                return f"{message}; it may not read {path}; {HINT}"
+                why = ", since only its owner may" if is_owners_only(path) else ""
+                return f"{message}; it may not read {path}{why}; {HINT}"
         is_refusal = "Permission denied" in message or "Operation not permitted" in message
         return f"{message}; {_CONFINED}" if is_refusal else message
 
@@ -102,3 +117,10 @@ class ReadLog:
             self._offset += len(whole + separator)
             return set(os.fsdecode(whole).split("\0"))
         return set()
+
+
+def _is_in(texts: list[str], path: str) -> bool:
+    """Its name, or a pattern with its ending, such as f"{part}.bin"."""
+    name, ending = os.path.basename(path), os.path.splitext(path)[1]
+    pattern = re.compile(rf"""([}}*"']|%\w){re.escape(ending)}["']""")
+    return any(name in text or (ending and pattern.search(text)) for text in texts)

@@ -17,7 +17,7 @@ from harness.evaluator.executor import DeviceRunner, Executor, Outcome, RunnerAb
 from harness.evaluator.job import Job
 from harness.evaluator.queues import Submission, Unbuilt
 from harness.evaluator.runner_pool import RunnerPool, RunnerSlot
-from harness.evaluator.store import KeepsFiles, KeepsReads, Store
+from harness.evaluator.store import KeepsReads, Store
 from harness.languages.cuda.forecast import may_build_slowly
 
 _WINDOW, _WINDOW_PER_RUNNER = 128, 16  # jobs in flight, which bounds the supervisor's memory
@@ -249,8 +249,6 @@ class Scheduler:
                         result = replace(result, log=submission.log)
                     if isinstance(store, KeepsReads):
                         store.append_reads(job.candidate, result, outcome.reads, outcome.problem_reads)
-                    if isinstance(store, KeepsFiles):
-                        store.keep_files(job.candidate, outcome.reads, outcome.surely_read)
                     store.append(result)
                     job.cases = [case for case in job.cases if case.name != result.case]
                     submission.on_event(Finished(result))

@@ -1,6 +1,6 @@
 """Where a job's rows go."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -28,13 +28,6 @@ class KeepsReads(Protocol):
     def append_reads(
         self, candidate: Candidate, result: Result, reads: Reads, problem_reads: Reads
     ) -> None: ...
-
-
-@runtime_checkable
-class KeepsFiles(Protocol):
-    """A store that also keeps copies of what a candidate read."""
-
-    def keep_files(self, candidate: Candidate, reads: Reads, surely_read: Collection[str]) -> None: ...
 
 
 @dataclass

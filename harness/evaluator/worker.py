@@ -110,10 +110,11 @@ class Worker:
         """Its builds list their own headers, so those count here only if it compiles by other means."""
         job = self._job
         reads = self._reads.collect(with_headers=job.backend == "torch")
+        if job.narrows_reads:
+            reads = self._reads.narrowed(reads, job.source)
         for given in (job.candidate.path, job.candidate.problem.reference):  # a row has hashes of these
             reads.pop(str(given), None)
         job.reads = merge(job.reads, reads)
-        job.surely_read |= self._reads.surely_read
 
     def finish(self, timeout: float) -> None:
         """Lets the process end by itself, so that a wrapper can have its last word."""

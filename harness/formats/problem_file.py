@@ -18,10 +18,26 @@ from harness.formats import axis
 from harness.formats.base import Options
 from harness.formats.outline import Outline
 
+REFERENCE_FILE = "reference.py"
 MAX_CASES = 1000
 DEFAULT = "default"  # the shape, or the dtype, that the reference is written with
 _FORMULAS = ("bytes", "flops")
 _OWN_KEYS = ("description", "shapes", "dtypes", "sweep", *_FORMULAS)
+
+
+def settings_beside(reference: Path) -> tuple[Path, Path]:
+    return reference.with_name("problem.yaml"), reference.with_name("problem.yml")
+
+
+def unused_settings(reference: Path) -> list[str]:
+    """A warning for a problem.yaml that was probably meant for this Python file."""
+    if reference.suffix != ".py" or reference.with_name(REFERENCE_FILE).exists():
+        return []
+    return [
+        f"{path} is not used, since it belongs to a {REFERENCE_FILE}. Rename {reference.name} to use it."
+        for path in settings_beside(reference)
+        if path.is_file()
+    ]
 
 
 def read_problem(
@@ -35,12 +51,12 @@ def read_problem(
 
     With `axes`, even empty, the cases are the points of the problem's sweep, in its first dtype.
     """
-    beside = (reference.with_name("problem.yaml"), reference.with_name("problem.yml"))
+    beside = settings_beside(reference)
     try:
         source, fault = read_source(reference), None
     except BadCoding as error:  # like a syntax error, it costs only this problem's rows
         source, fault = "", f"{error.message} {error.hint}"
-    path = next((path for path in beside if path.is_file() and reference.name == "reference.py"), None)
+    path = next((path for path in beside if path.is_file() and reference.name == REFERENCE_FILE), None)
     values = read_yaml(path) if path else {}
     problem = make_problem(name, reference, source, values, Options(config, flags, axes), path)
     return replace(problem, fault=fault or problem.fault, source=None)  # the judge reads the file

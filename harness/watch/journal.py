@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,17 +54,10 @@ class Journal:
         self.folder.append(replace(result, solution=name, file=str(self._save.copy)))
 
     def append_reads(self, candidate: Candidate, result: Result, reads: Reads, problem_reads: Reads) -> None:
-        self.reads, self.problem_reads = merge(self.reads, reads), merge(self.problem_reads, problem_reads)
-
-    def keep_files(self, candidate: Candidate, reads: Reads, surely_read: Collection[str]) -> None:
-        """A file that an editor may have opened is kept only if it lies beside the solution."""
         folder = os.path.realpath(candidate.path.parent)
-        for path, seen in reads.items():
-            file = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            if file.is_relative_to(folder):
-                self._copy(path, seen, file.relative_to(folder))
-            elif path in surely_read:
-                self._copy(path, seen, _ELSEWHERE / file.relative_to("/"))
+        for path in reads.keys() - self.reads.keys():
+            self._copy(path, reads[path], folder)
+        self.reads, self.problem_reads = merge(self.reads, reads), merge(self.problem_reads, problem_reads)
 
     def append_samples(self, key: tuple[str, str, str], samples: Mapping[str, Any]) -> None:
         self.folder.append_samples((key[0], self._numbered(key[1]), key[2]), samples)
@@ -72,13 +65,16 @@ class Journal:
     def write_log(self, problem: str, solution: str, text: str) -> str:
         return self.folder.write_log(problem, f"save-{self._save.number}", text)
 
-    def _copy(self, path: str, seen: str, name: Path) -> None:
+    def _copy(self, path: str, seen: str, folder: str) -> None:
         """Only a file that is as the save read it. A refused one never is, by its stamp."""
         with contextlib.suppress(OSError):
-            is_new = not (copy := self._save.copy.parent / name).exists() and os.path.isfile(path)
-            if is_new and os.path.getsize(path) <= MAX_SOURCE_BYTES and stamp(path) == seen:
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
+            if os.path.isfile(path) and os.path.getsize(path) <= MAX_SOURCE_BYTES and stamp(path) == seen:
+                file = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+                is_beside = file.is_relative_to(folder)
+                name = file.relative_to(folder) if is_beside else _ELSEWHERE / file.relative_to("/")
+                if not (copy := self._save.copy.parent / name).exists():
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy)
 
     @property
     def _saves(self) -> Path:

@@ -148,7 +148,7 @@ class Watch:
             candidate = self._target.read()
         except UsageError as error:
             return self._view.note(f"error: {error.message}" + (f"\nfix: {error.hint}" if error.hint else ""))
-        job = read_job(candidate)
+        job = replace(read_job(candidate), narrows_reads=True)
         if not (now := self._files.confirm(snapshot)):
             return None  # the job may hold a later save, which is on its way
         is_new_problem = self._start_afresh_if_needed(now, candidate)

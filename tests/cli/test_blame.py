@@ -139,6 +139,14 @@ def test_baseline_times_must_be_from_the_same_hardware(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_problem_yaml_that_is_not_used_is_named(tmp_path):
+    for name, text in {"ref.py": REFERENCE, "a.py": "(", "problem.yaml": "dtypes: [float16]"}.items():
+        (tmp_path / name).write_text(text)
+    assert "problem.yaml is not used" in kernelgauge(tmp_path, "check", "ref.py", "a.py").stderr
+    (tmp_path / "ref.py").rename(tmp_path / "reference.py")
+    assert "is not used" not in kernelgauge(tmp_path, "check", "reference.py", "a.py").stderr
+
+
 def test_files_that_are_not_taken_as_solutions_are_named(tmp_path):
     write_problem(
         tmp_path, {"a": 'import triton\nfrom lib import f\nload("used.cu", "csrc/k.cu")\nModelNew = ('}

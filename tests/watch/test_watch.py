@@ -192,24 +192,33 @@ FACTOR *= importlib.import_module("_la" + "te").FACTOR  # and not "unread.h"
     }
 
 
-def test_what_another_program_opened_meanwhile_is_not_kept(tmp_path, monkeypatch):
+def test_what_another_program_opened_meanwhile_is_neither_followed_nor_kept(tmp_path, monkeypatch):
     for name in ("work", "project"):
         (tmp_path / name).mkdir()
     path, project = start(tmp_path / "work", "triton"), tmp_path / "project"
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(project), os.environ.get("PYTHONPATH", "")]))
-    for name in ("notes.md", "other.py", "used.dat"):
-        (project / name).write_text("1")
-    head = f"import subprocess\nsubprocess.run('true')\nopen({str(project / 'used.dat')!r}).close()\n"
+    others = [project / "notes.md", project / "other.py", path.with_name("watch.log")]
+    others.append(tmp_path / "work/problems/p/todo.txt")
+    for file in (*others, project / "used.dat", native := path.with_name("part1.bin")):
+        file.write_text("1")
+    head = f"""\
+import os, subprocess
+open({str(project / "used.dat")!r}).close()
+assert subprocess.check_output(["cat", f"{{os.path.dirname(__file__)}}/part{{1}}.bin"]) == b"1"
+"""
     path.write_text(head + path.read_text())
     (tmp_path / "work/few.yaml").write_text("trials: 1\ntiming: false\nstress: false")
-    editor = ["sh", "-c", "while sleep 0.02; do cat notes.md other.py; done"]
-    with subprocess.Popen(editor, cwd=project, stdout=subprocess.DEVNULL) as reading:
+    editor = ["sh", "-c", 'while sleep 0.02; do for f; do cat "$f"; echo >>"$f"; done; done', "sh", *others]
+    with subprocess.Popen(editor, stdout=subprocess.DEVNULL) as editing:
         try:
             with watching(tmp_path / "work", "p/mine", "--case", "37x301", "--config", "few.yaml") as watch:
-                assert watch.verdict()[0]["status"] == "pass"
+                assert [(row["save"], row["status"]) for row in watch.verdict()] == [(1, "pass")]
+                native.write_text("2")
+                assert [(row["save"], row["status"]) for row in watch.verdict()] == [(2, "runtime_error")]
         finally:
-            reading.kill()
-    assert {file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*")} == {"mine.py", "used.dat"}
+            editing.kill()
+    kept = {file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*")}
+    assert kept == {"mine.py", "used.dat", "part1.bin"}
 
 
 def test_helpers_in_folders_count_in_the_hash(tmp_path: Path) -> None:
