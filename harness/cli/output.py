@@ -50,7 +50,10 @@ def print_columns(rows: Iterable[Sequence[str]]) -> None:
 
 def shorten(path: Path) -> str:
     """Relative to the current folder, if it lies inside."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):  # it lies elsewhere, or the current folder has been deleted
+        return str(path)
 
 
 def warn(sentences: Iterable[str]) -> None:

@@ -36,9 +36,9 @@ def _classified(
         cause = failed_builds[0].finding
         return Finding(cause.status, cause.reason, f"{cause.message}\nthen {text}", **cause.details)
     if isinstance(error, SyntaxError):
-        return Finding(
-            Status.COMPILE_ERROR, "syntax_error", f"{type(error).__name__}: {error.msg}", line=line
-        )
+        is_named = error.filename in (None, path) or place_in_sources(error)
+        message = f"{type(error).__name__}: {error.msg}" if is_named else text  # which has the helper's line
+        return Finding(Status.COMPILE_ERROR, "syntax_error", message, line=line)
     if isinstance(error, ImportError) and (package := missing_language(error)):
         message = f"{text}; `pip install {package}` adds it"
         return Finding(Status.SKIPPED, "missing_language", message, line=line)

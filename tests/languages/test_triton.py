@@ -11,6 +11,7 @@ SOLUTIONS = {
     "from_the_root": f"import torch\nfrom my_kernels.add import add_one\nclass ModelNew{MODEL}",
     "by_a_computed_name": f"exec('from my_' + 'kernels.add import *')\nclass ModelNew{MODEL}",
     "reads_the_roots_data": "import my_kernels\nopen(my_kernels.__path__[0] + '/../notes.txt')",
+    "has_a_broken_helper": "import my_kernels.broken\n" + torch_candidate("x + 1"),
     "only_words": "# import triton\n'triton, __global__, cuda_sources'\n" + torch_candidate("x + 1"),
     "never_compiles": triton_candidate(block=BAD_BLOCK),
     # The made-up GPU has no UUID.
@@ -29,6 +30,7 @@ def judged(request, tmp_path_factory):
     (root / "my_kernels").mkdir()
     (root / "my_kernels/__init__.py").touch()
     (root / "my_kernels/add.py").write_text(KERNEL)
+    (root / "my_kernels/broken.py").write_text("A = 1\nB = (")
     (root / "notes.txt").write_text("private")
     done = run(root, "--device", request.param, HELION_A="1", CUTLASS_A="2", OTHER_A="3")
     return request.param, done.rows
@@ -42,6 +44,11 @@ def test_a_kernel_in_the_workspaces_package_is_the_candidates(judged, name):
 
 def test_only_the_code_of_the_workspace_can_be_read(judged):
     assert "PermissionError" in judged[1]["reads_the_roots_data"]["message"]
+
+
+def test_a_syntax_error_in_a_helper_names_that_file(judged):
+    row = judged[1]["has_a_broken_helper"]
+    assert (row["reason"], row["line"]) == ("syntax_error", 1) and "(broken.py, line 2)" in row["message"]
 
 
 def test_words_choose_no_back_end(judged):
