@@ -12,6 +12,7 @@ from harness.core.text import printable
 FORMAT_VERSION = 1
 ALLOWED = "allowed"  # the reason of a torch_only row under allow_torch_only
 BUSY = "busy"  # the reason of a right row that got no time because of other work
+OTHER_WORK = "other work kept"  # begins the cause in its warning
 RULED_OUT = ("false_time", BUSY)
 # These are for a problem's author.
 DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
@@ -189,6 +190,11 @@ class Result:
         """Whether this row is ranked and enters means."""
         right = self.status is Status.PASS or (self.status is Status.TORCH_ONLY and self.reason == ALLOWED)
         return self.role == "candidate" and right and not self.problem_flaw
+
+    @property
+    def was_disturbed(self) -> bool:
+        """Whether other work kept it from a time. A `torch_only` row has another reason than `busy`."""
+        return self.reason == BUSY or f"ruled out: {OTHER_WORK}" in (self.warning or "")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"status": self.status.value}

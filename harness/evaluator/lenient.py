@@ -50,4 +50,5 @@ def _without_zeroing(row: Fields, problem: Problem, judge_again: Callable[[Probl
     if not (problem.zeroes_outputs and row.get("time_us")):
         return row
     timed = judge_again(replace(problem, zeroes_outputs=False))
-    return timed if timed.get("time_us") else {**row, "warning": _ZEROING}
+    why = timed.get("warning") or timed.get("message")
+    return timed if timed.get("time_us") else {**row, "warning": f"{_ZEROING} ({why})"}

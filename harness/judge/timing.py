@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.core.result import BUSY
+from harness.core.result import BUSY, OTHER_WORK
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
 from harness.judge.confirmation import confirm
@@ -55,7 +55,7 @@ _PLACEMENT_ON_CPU = 10, 0.1  # the same, and a share of the time on top
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
-_BUSY_GPU = "other work kept the GPU busy while the reference was timed"
+_BUSY_GPU = f"{OTHER_WORK} the GPU busy while the reference was timed"
 _STRAYED = "its timed calls gave other outputs than the reference's"
 
 
@@ -302,6 +302,8 @@ def _wall_time(exchange: Exchange, start: _Start, played: list[Round]) -> tuple[
         doubt = wall_beyond_the_clock(wall_us, count, elapsed_us)
         if not doubt or attempt == _WALL_ATTEMPTS:
             break
+        if count > _MAX_WALL_CALLS:  # after a long series, the worker's next message can take a tenth as long
+            exchange.link.ask("timing", messages.Wall(1))
         if elapsed_us < _LONGEST_WALL_US:
             count *= 4 if elapsed_us < _WALL_US else 2  # which outweighs the messages' delay
     exchange.link.ask("timing", messages.Rest())

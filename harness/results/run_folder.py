@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from harness.core.errors import MachineError, UsageError
 from harness.core.reads import Reads
 from harness.core.records import Candidate, digest
-from harness.core.result import BUSY, FORMAT_VERSION, Result, Status, key_fields
+from harness.core.result import FORMAT_VERSION, Result, Status, key_fields
 from harness.languages import LANGUAGES
 from harness.results.csv_file import csv_header, csv_line
 from harness.results.files import (
@@ -255,7 +255,7 @@ class RunFolder:
         self.discard()
 
     def _index(self, number: int, result: Result, origin: str | None = None) -> None:
-        is_final = result.status not in (Status.HARNESS_ERROR, Status.SKIPPED) and result.reason != BUSY
+        is_final = result.status not in (Status.HARNESS_ERROR, Status.SKIPPED) and not result.was_disturbed
         self._rows[result.key] = _Row(number, result.source_hash, result.problem_hash, is_final, origin)
         self._lines = number
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 
-from harness.core.result import BUSY, Result
+from harness.core.result import Result
 from harness.report.time_change import time_change
 
 FINALISTS = 4
@@ -85,7 +85,7 @@ def counts(row: Result) -> bool:
 
 
 def _may_count(row: Result) -> bool:
-    return counts(row) or (row.scored and row.reason == BUSY)
+    return counts(row) or (row.scored and row.was_disturbed)
 
 
 def why_hopeless(rows: Rows, leader: Rows) -> str | None:

@@ -9,6 +9,7 @@ import threading
 import pytest
 from scenarios import PATIENCE_S, REFERENCE, eventually, run, torch_candidate, write_problem
 
+from harness import Result
 from harness.judge import contention
 
 COUNTS_FAULTS = """
@@ -48,7 +49,8 @@ def test_a_time_is_ruled_out_if_the_references_threads_wait_for_a_core(tmp_path)
         row = run(tmp_path, "--device", "cpu", "--config", "few.yaml", "--no-daemon", **threads).rows["same"]
     finally:
         os.sched_setaffinity(0, cores)
-    assert (row["speedup"], row["reason"]) == (None, "busy") and "kept the cores busy" in row["warning"]
+    assert row["speedup"] is None and "kept the cores busy" in row["warning"]
+    assert Result.from_dict(row).was_disturbed
 
 
 def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):

@@ -1,7 +1,10 @@
 """What counts towards a time, and what the judge's own clock allows."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from harness.judge import timing
 from harness.judge.confirmation import Confirmation
 from harness.judge.estimate import estimate
 from harness.judge.false_times import beyond_the_clock, wall_beyond_the_clock
@@ -77,6 +80,23 @@ def test_a_call_that_waits_is_not_called_slower_for_the_judges_own_overhead(is_l
     speedup = Confirmation(62, 5, is_late=is_late).corrected(Ratio(50 / 36, 1.37, 1.41), 36)
     assert (speedup.value, speedup.verdict(1)) == (pytest.approx(50 / 62), verdict)
     assert speedup.low < speedup.value
+
+
+def test_work_that_a_worker_puts_off_until_its_next_message_is_not_called_a_forgery(monkeypatch):
+    worker = SimpleNamespace(now=0.0, put_off=0.0)
+
+    def ask(phase, request):
+        seconds = 14e-6 * getattr(request, "count", 0)
+        worker.now, worker.put_off = worker.now + 1e-3 + worker.put_off + seconds, seconds / 8
+        return SimpleNamespace(us=14.0)
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: worker.now))
+    monkeypatch.setattr(timing, "_can_repeat", lambda *_: True)
+    exchange, start = (
+        SimpleNamespace(link=SimpleNamespace(ask=ask)),
+        SimpleNamespace(theirs=SimpleNamespace(call_us=14)),
+    )
+    assert timing._wall_time(exchange, start, []) == (14, None)
 
 
 def test_a_wall_time_must_explain_the_judges():
