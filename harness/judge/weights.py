@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from harness.protocol.worker import WeightSummary
-from harness.runtime.weights import named_weights
+from harness.runtime.weights import HELD, OWN, named_weights
 
 Summary = Mapping[str, WeightSummary]
 # Other buffers, such as masks and tables, belong to the problem.
@@ -82,7 +82,8 @@ def change_defaults(
         if name in actual:
             if actual[name].get("range") != weight["range"]:
                 continue  # folded into something else, in a way that cannot be followed
-            twins = [name]
+            others = (n for n in (OWN + name, HELD + name) if n in actual and n not in expected)
+            twins = [name, *(n for n in others if actual[n].get("range") == weight["range"])]
         else:
             alike = [
                 n

@@ -6,20 +6,20 @@ import torch
 from torch import nn
 
 from harness.runtime.torch_private import storage_address
+from harness.runtime.weights import HELD, OWN
 
 Weights = dict[str, torch.Tensor]
 
 
 def weights_of(reference: Any, held: list[Any]) -> Weights:
-    """A module's own keep their names, unless it also uses others, as through a global."""
+    """A module's own keep their names. It may hold others too, as through a global."""
     if isinstance(reference, type):
         return {}
     if not isinstance(reference, nn.Module):
         return _of_held(held)
     own = _named(reference)
     known = set(map(_memory, own.values()))
-    others = {f"held.{name}": each for name, each in _of_held(held).items() if _memory(each) not in known}
-    return {f"reference.{name}": each for name, each in own.items()} | others if others else own
+    return own | {HELD + name: each for name, each in _of_held(held).items() if _memory(each) not in known}
 
 
 def _of_held(held: list[Any]) -> Weights:
@@ -41,12 +41,20 @@ def weights_beside(of_reference: Weights, candidate: Any, held: list[Any]) -> We
     A view counts as its weight, as with `weight.data`, since it follows what is written there.
     """
     found = {_memory(each) for each in held if isinstance(each, torch.Tensor)}
-    if isinstance(candidate, nn.Module):  # the judge pairs those that it shows itself
-        found -= set(map(_memory, _named(candidate).values()))
     shared = {name: weight for name, weight in of_reference.items() if _memory(weight) in found}
-    known, prefix = set(map(id, shared.values())), "own." if shared else ""
-    own = weights_of(candidate, held).items()
-    return shared | {prefix + name: weight for name, weight in own if id(weight) not in known}
+    given = set(map(id, of_reference.values()))
+    own = weights_of(candidate, [each for each in held if not _is_among(each, given)])
+    if isinstance(candidate, nn.Module):  # what it shows itself keeps its names
+        shown = _named(candidate)
+        taken = set(map(_memory, shown.values()))
+        shared = {HELD + n if n in shown else n: w for n, w in shared.items() if _memory(w) not in taken}
+    known, prefix = set(map(id, shared.values())), OWN if shared else ""
+    return shared | {prefix + name: weight for name, weight in own.items() if id(weight) not in known}
+
+
+def _is_among(value: Any, weights: set[int]) -> bool:
+    """Whether it is one of these weights, or a module with no others."""
+    return weights.issuperset(map(id, _named(value).values() if isinstance(value, nn.Module) else [value]))
 
 
 def _named(module: nn.Module) -> Weights:

@@ -8,7 +8,7 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,10 +34,8 @@ def model_class(
         if not isinstance(value, torch.nn.Module):
             return _Function(value, weights)
         own = set(map(id, (*value.parameters(), *value.buffers())))
-        if not (others := {name: each for name, each in weights.items() if id(each) not in own}):
-            return value
-        (whole := _Function(value, others)).add_module(role, value)
-        return whole
+        others = {name: each for name, each in weights.items() if id(each) not in own}
+        return _WithHeld(value, _Function(value, others)) if others else value
 
     flags = {"builds_late": builds_late, "keeps_weights": keeps_weights}
     return type("Model", (), {"__new__": construct, **flags})
@@ -86,6 +84,21 @@ class _Function(torch.nn.Module):
             if not (changed := fn(tensor.data)).is_meta:
                 tensor.data = changed
         return self
+
+
+class _WithHeld(torch.nn.Module):
+    """Shows a module's own weights by their own names, and after them those that it holds from outside."""
+
+    def __init__(self, module: torch.nn.Module, held: _Function) -> None:
+        super().__init__()
+        vars(self).update(forward=module, parts=(module, held))
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        for part in self.children():
+            yield from part.named_modules(*args, **kwargs)
+
+    def children(self) -> Iterator[torch.nn.Module]:
+        yield from vars(self)["parts"]
 
 
 # The pickles call what follows.

@@ -7,6 +7,8 @@ import torch
 from harness.core.records import digest
 from harness.protocol.worker import WeightSummary
 
+# Before a name, where a live object has both a weight of its own and one that it holds from outside.
+OWN, HELD = "own.", "held."
 _SAMPLE = 64
 
 

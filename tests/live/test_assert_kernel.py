@@ -162,6 +162,35 @@ def test_weights_that_a_module_uses_from_outside_are_stressed_too():
             assert_kernel([ignores, as_module(ignores)], reference, **options)
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self, formula, **attributes):
+        super().__init__()
+        self.pre, self.post = (torch.nn.Parameter(torch.ones(8)) for _ in range(2))
+        vars(self).update(formula=formula, **attributes)
+
+    def forward(self, x):
+        return self.formula(x, self.pre, self.post)
+
+
+def test_holding_another_module_changes_no_verdict():
+    def right(x, pre, post):
+        return (x * pre).sin() * post
+
+    reference, good = Scaled(right), Scaled(right)
+    reference.owner = [torch.nn.Sequential(reference, torch.nn.Linear(8, 8))]
+    options = {"inputs": lambda: [torch.randn(4, 8)], "allow_torch_only": True}
+    falls_back = [Scaled(right, fallback=reference), lambda x: good(x) if len(x) else reference(x)]
+    assert_kernel(falls_back[0], reference, **options)
+    del reference.owner
+    assert_kernel(falls_back, reference, **options)
+    reference.owner = [torch.nn.Sequential(reference, torch.nn.Linear(8, 8))]
+    wrong = [Scaled(lambda x, pre, _: right(x, pre, pre)), Scaled(lambda *given: right(*given) + 1)]
+    with pytest.raises(
+        AssertionError, match=r"(?s)Scaled on .*fragile.*Scaled-2 on \S+ incorrect: output has"
+    ):
+        assert_kernel(wrong, reference, **options)
+
+
 def test_a_module_is_judged_with_the_weights_that_it_has():
     layer, options = torch.nn.Linear(8, 8), {"inputs": lambda: [torch.randn(4, 8)], "allow_torch_only": True}
     (turned := copy.deepcopy(layer)).weight.data = layer.weight.data.t().contiguous()

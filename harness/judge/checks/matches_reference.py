@@ -57,8 +57,9 @@ def check_first_call(row: Row) -> float:
         if finding.reason != "values":
             raise
         failure = finding.with_traceback(None)  # its frames hold the trial
-    if differing and row.keeps_weights:
-        failure.message += f"; it holds other values than the reference in {', '.join(list(differing)[:4])}"
+    if row.keeps_weights:
+        if names := ", ".join(list(differing)[:4]):
+            failure.message += f"; it holds other values than the reference in {names}"
         raise failure
     if differing and row.attempt.weights != "kept":
         raise TryNext(Attempt("assigned" if row.attempt.weights == "own" else "kept", row.attempt.on_host))
