@@ -15,6 +15,7 @@ from harness.system.readable import HINT, Readable, is_below, resolved
 _MAX_LOG_BYTES = 4 * 2**20
 _MAX_PATHS = 20_000
 _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl", ".inc", ".c", ".cc", ".cpp", ".cxx", ".cu")
+_END_OF_A_STRING = re.compile(r"""(?<![\w.-])[\w.-]+(?=\\?["'])""")
 _CONFINED = f"it is confined, and writes only to tempfile.gettempdir(); {HINT}"
 
 
@@ -73,7 +74,8 @@ class ReadLog:
     def narrowed(self, reads: Reads, source: str) -> Reads:
         """Without installed files, and those that an editor is likelier to have opened than the child.
 
-        That is so unless it has listed their folder, or `source` or a file that it read has their name.
+        That is so unless it has listed their folder, or `source` or a file that it read has their name
+        or their ending.
         """
         own = {
             path for path, seen in reads.items() if seen == ABSENT or not self._readable.is_installed(path)
@@ -81,7 +83,8 @@ class ReadLog:
         named = own & self._named
         if doubtful := own - named:
             texts = [source, *(read_text(path, self._readable) or "" for path in named)]
-            named |= {path for path in doubtful if os.path.dirname(path) in named or _is_in(texts, path)}
+            known = set(map(os.path.basename, reads))
+            named |= {p for p in doubtful if os.path.dirname(p) in named or _is_in(texts, p, known)}
         return {path: seen for path, seen in reads.items() if path in named}
 
     def explain(self, message: str) -> str:
@@ -119,8 +122,10 @@ class ReadLog:
         return set()
 
 
-def _is_in(texts: list[str], path: str) -> bool:
-    """Its name, or a pattern with its ending, such as f"{part}.bin"."""
+def _is_in(texts: list[str], path: str, known: set[str]) -> bool:
+    """Its name, or its ending in a name that is not a `known` file's, as a pattern's or a link's is not."""
     name, ending = os.path.basename(path), os.path.splitext(path)[1]
-    pattern = re.compile(rf"""([}}*"']|%\w){re.escape(ending)}["']""")
-    return any(name in text or (ending and pattern.search(text)) for text in texts)
+    if any(name in text for text in texts):
+        return True
+    last_parts = (part for text in texts for part in _END_OF_A_STRING.findall(text))
+    return bool(ending) and any(part.endswith(ending) and part not in known for part in last_parts)

@@ -197,15 +197,22 @@ def test_what_another_program_opened_meanwhile_is_neither_followed_nor_kept(tmp_
         (tmp_path / name).mkdir()
     path, project = start(tmp_path / "work", "triton"), tmp_path / "project"
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(project), os.environ.get("PYTHONPATH", "")]))
-    others = [project / "notes.md", project / "other.py", path.with_name("watch.log")]
+    others = [project / "notes.md", project / "other.py", project / "b.dat", path.with_name("watch.log")]
     others.append(tmp_path / "work/problems/p/todo.txt")
-    for file in (*others, project / "used.dat", native := path.with_name("part1.bin")):
+    for file in (
+        *others,
+        project / "used.dat",
+        native := path.with_name("part1_a.bin"),
+        path.with_name("v2.tab"),
+    ):
         file.write_text("1")
     head = f"""\
 import os, subprocess
 open({str(project / "used.dat")!r}).close()
-assert subprocess.check_output(["cat", f"{{os.path.dirname(__file__)}}/part{{1}}.bin"]) == b"1"
+assert subprocess.check_output(["cat", f"{{os.path.dirname(__file__)}}/part{{1}}_a.bin"]) == b"1"
+subprocess.check_output(["cat", os.path.dirname(__file__) + "/latest.tab"])
 """
+    path.with_name("latest.tab").symlink_to("v2.tab")
     path.write_text(head + path.read_text())
     (tmp_path / "work/few.yaml").write_text("trials: 1\ntiming: false\nstress: false")
     editor = ["sh", "-c", 'while sleep 0.02; do for f; do cat "$f"; echo >>"$f"; done; done', "sh", *others]
@@ -218,7 +225,7 @@ assert subprocess.check_output(["cat", f"{{os.path.dirname(__file__)}}/part{{1}}
         finally:
             editing.kill()
     kept = {file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*")}
-    assert kept == {"mine.py", "used.dat", "part1.bin"}
+    assert kept == {"mine.py", "used.dat", "part1_a.bin", "v2.tab"}
 
 
 def test_helpers_in_folders_count_in_the_hash(tmp_path: Path) -> None:
