@@ -168,14 +168,12 @@ class Tuner:
         retrials, repeats = 0, Counter[str]()
         while True:
             is_late = self._seconds_left() < 0
-            found = self.standings.disturbed().items()
-            disturbed = {name: cases for name, cases in found if repeats[name] < _MOST_REPEATS}
+            found = [each for each in self.standings.disturbed().items() if repeats[each[0]] < _MOST_REPEATS]
+            disturbed = {} if is_late else dict(found[: FINALISTS if self.budget_s else None])
             contenders = disturbed or self.standings.contenders(self.own)
             is_enough = is_late or (retrials >= _MOST_RETRIALS and not disturbed)
             if not contenders or (is_enough and self.standings.best()):
                 return
-            if is_late and (timed := self.standings.contenders(self.own)):
-                contenders, disturbed = timed, {}
             repeats.update(disturbed.keys())
             retrials += not disturbed
             why = f"measuring {len(contenders)} of the points again"

@@ -124,6 +124,12 @@ def test_a_point_whose_time_other_work_has_spoilt_can_still_win(device, spoilt, 
     assert winners(tune("--grid", "A=2,3,4", *budget)) == [(2,)]
 
 
+def test_a_busy_machine_does_not_stretch_the_budget(device):
+    device.time_of = lambda *_: "busy"
+    tune("--grid", "A=1:12:1", "--budget", "30", code=3)
+    assert device.clock <= 30 + 2 * tuner.FINALISTS
+
+
 def test_a_machine_that_stays_busy_is_named_and_resuming_tries_again(device):
     device.time_of = lambda *_: "busy"
     done = invoke("--grid", "A=2,3")
