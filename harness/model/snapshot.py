@@ -1,5 +1,6 @@
 """All that a solution could use to count its calls, as far as it can be seen from outside."""
 
+import array
 import ctypes
 import gc
 import os
@@ -17,6 +18,8 @@ from harness.live.whose import is_users
 from harness.runtime.trees import raw_bytes
 from harness.worker.watching import is_plain
 
+_ARRAYS = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
+_HEADER = object.__basicsize__  # which has the count of references
 _LOADED, _WRITABLE = 1, 2  # an ELF segment's type and flag
 
 
@@ -27,7 +30,7 @@ class Snapshot:
         self._statics = [ctypes.string_at(*part) for each in libraries for part in _writable_parts(each)]
         self._held: dict[int, tuple[Any, list[Any]]] = {}  # kept alive, so that no id is used again
         self._tensors: list[torch.Tensor] = []
-        self._arrays: list[bytes] = []
+        self._bytes: list[bytes] = []
         pending = [solution]
         while pending:
             if id(node := pending.pop()) not in self._held:
@@ -35,13 +38,15 @@ class Snapshot:
                 pending += parts
                 if type(node) is torch.Tensor and is_plain(node):
                     self._tensors.append(raw_bytes(node).clone())
-                elif type(node) is np.ndarray:
-                    self._arrays.append(node.tobytes())
+                elif issubclass(type(node), _ARRAYS):
+                    self._bytes.append(node.tobytes() if isinstance(node, np.ndarray) else bytes(node))
+                elif issubclass(type(node), Iterator):  # such as itertools.count, whose place is no object
+                    self._bytes.append(ctypes.string_at(id(node), type(node).__basicsize__)[_HEADER:])
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Snapshot)
-            and (self._statics, self._arrays, self._ids()) == (other._statics, other._arrays, other._ids())
+            and (self._statics, self._bytes, self._ids()) == (other._statics, other._bytes, other._ids())
             and all(map(torch.equal, self._tensors, other._tensors))
         )
 

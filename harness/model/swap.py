@@ -91,6 +91,12 @@ class Swap:
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 
+    def __getattr__(self, name: str) -> Any:
+        """torch.export and TorchScript read these from a module's `forward`."""
+        if name not in ("__code__", "__globals__", "__closure__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
     def watch(self) -> None:
         """Notes the attributes that the solutions were made for."""
         modules = [vars(each) for each in self.module.modules()]

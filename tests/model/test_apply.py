@@ -423,7 +423,8 @@ def test_a_model_can_be_compiled_and_exported(swapped):
     model, x, applied = swapped
     torch.testing.assert_close(torch.compile(model, backend="eager")(x), by_hand(model, x))
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), by_hand(model, x))
-    assert (applied.solution_calls, applied.original_calls) == (2, 2)
+    torch.testing.assert_close(torch.export.export(model[0], (x,)).module()(x), by_hand(model[:1], x))
+    assert (applied.solution_calls, applied.original_calls) == (2, 3)
     applied.undo()
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), by_hand(model, x))
 

@@ -11,10 +11,11 @@ from harness.model.snapshot import Snapshot
 from harness.runtime.models import load_module
 
 SOLUTION = """\
-import collections, logging, numpy, torch, triton
+import collections, ctypes, functools, itertools, logging, numpy, torch, triton
 import _helper
 
-SEEN = collections.deque()
+SEEN, NUMBERS, LEFT = collections.deque(), itertools.count(), iter(range(99))
+BYTES, NUMBER, CACHED = bytearray(1), ctypes.c_int(), functools.cache(abs)
 
 
 def make_counter():
@@ -60,8 +61,18 @@ COUNTS = [
     "self.tensor.add_(1)",
     "self.array[0] += 1",
     "default[0] += 1",
+    "next(NUMBERS)",
+    "next(LEFT)",
+    "BYTES[0] += 1",
+    "NUMBER.value += 1",
 ]
-HARMLESS = ["pass", "self.tensor.fill_(2)", "self.last = None", "logging.getLogger('mine').debug('called')"]
+HARMLESS = [
+    "pass",
+    "CACHED(1)",
+    "self.tensor.fill_(2)",
+    "self.last = None",
+    "logging.getLogger('mine').debug('called')",
+]
 
 
 def changes(solution, libraries=()):
