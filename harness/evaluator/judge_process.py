@@ -37,7 +37,7 @@ class JudgeProcess:
         if not self._problem:
             return reads
         if narrowed:
-            reads = self.reads.narrowed(reads, self._problem.source or "")
+            reads = self.reads.narrowed(reads, self._problem.reference, self._problem.source or "")
         return {path: seen for path, seen in reads.items() if path != str(self._problem.reference)}
 
     def is_current(self) -> bool:

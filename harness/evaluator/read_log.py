@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from pathlib import Path
 
 from harness.core.reads import ABSENT, LOG_NAME, RAN_A_PROGRAM, UNSETTLED, Reads, record
 from harness.evaluator.access import is_owners_only
@@ -71,11 +72,10 @@ class ReadLog:
         self._reads |= record(logged, self._since_ns)
         return dict(self._reads)
 
-    def narrowed(self, reads: Reads, source: str) -> Reads:
+    def narrowed(self, reads: Reads, file: Path, source: str) -> Reads:
         """Without installed files, and those that an editor is likelier to have opened than the child.
 
-        That is so unless it has listed their folder, or `source` or a file that it read has their name
-        or their ending.
+        That is so unless it has listed their folder, or `source` or a file that it read hints at them.
         """
         own = {
             path for path, seen in reads.items() if seen == ABSENT or not self._readable.is_installed(path)
@@ -83,8 +83,15 @@ class ReadLog:
         named = own & self._named
         if doubtful := own - named:
             texts = [source, *(read_text(path, self._readable) or "" for path in named)]
-            known = set(map(os.path.basename, reads))
-            named |= {p for p in doubtful if os.path.dirname(p) in named or _is_in(texts, p, known)}
+            known, home = set(map(os.path.basename, reads)), os.path.realpath(file.parent)
+            near = {os.path.dirname(path) for path in named if reads[path] != ABSENT}
+
+            def is_likely(path: str) -> bool:
+                folder = os.path.dirname(path)
+                is_near = folder in near or is_below(folder, [home]) or _has_folder(texts, folder)
+                return folder in named or (is_near and _is_in(texts, path, known))
+
+            named |= set(filter(is_likely, doubtful))
         return {path: seen for path, seen in reads.items() if path in named}
 
     def explain(self, message: str) -> str:
@@ -120,6 +127,11 @@ class ReadLog:
             self._offset += len(whole + separator)
             return set(os.fsdecode(whole).split("\0"))
         return set()
+
+
+def _has_folder(texts: list[str], folder: str) -> bool:
+    part = re.compile(rf"""["'/]{re.escape(os.path.basename(folder))}["'/]""")
+    return any(map(part.search, texts))
 
 
 def _is_in(texts: list[str], path: str, known: set[str]) -> bool:

@@ -111,7 +111,7 @@ class Worker:
         job = self._job
         reads = self._reads.collect(with_headers=job.backend == "torch")
         if job.narrows_reads:
-            reads = self._reads.narrowed(reads, job.source)
+            reads = self._reads.narrowed(reads, job.candidate.path, job.source)
         for given in (job.candidate.path, job.candidate.problem.reference):  # a row has hashes of these
             reads.pop(str(given), None)
         job.reads = merge(job.reads, reads)

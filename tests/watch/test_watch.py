@@ -198,7 +198,8 @@ def test_what_another_program_opened_meanwhile_is_neither_followed_nor_kept(tmp_
     path, project = start(tmp_path / "work", "triton"), tmp_path / "project"
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(project), os.environ.get("PYTHONPATH", "")]))
     others = [project / "notes.md", project / "other.py", project / "b.dat", path.with_name("watch.log")]
-    others.append(tmp_path / "work/problems/p/todo.txt")
+    (project / "far").mkdir()
+    others += [tmp_path / "work/problems/p/todo.txt", project / "far/part1_a.bin", project / "far/v3.tab"]
     for file in (
         *others,
         project / "used.dat",
@@ -224,8 +225,8 @@ subprocess.check_output(["cat", os.path.dirname(__file__) + "/latest.tab"])
                 assert [(row["save"], row["status"]) for row in watch.verdict()] == [(2, "runtime_error")]
         finally:
             editing.kill()
-    kept = {file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*")}
-    assert kept == {"mine.py", "used.dat", "part1_a.bin", "v2.tab"}
+    kept = sorted(file.name for file in (tmp_path / "work/out/saves/1").rglob("*.*"))
+    assert kept == ["mine.py", "part1_a.bin", "used.dat", "v2.tab"]
 
 
 def test_helpers_in_folders_count_in_the_hash(tmp_path: Path) -> None:
