@@ -84,12 +84,13 @@ class ReadLog:
         if doubtful := own - named:
             texts = [source, *(read_text(path, self._readable) or "" for path in named)]
             known, home = set(map(os.path.basename, reads)), os.path.realpath(file.parent)
+            other_names = {part for text in texts for part in _END_OF_A_STRING.findall(text)} - known
             near = {os.path.dirname(path) for path in named if reads[path] != ABSENT}
 
             def is_likely(path: str) -> bool:
                 folder = os.path.dirname(path)
                 is_near = folder in near or is_below(folder, [home]) or _has_folder(texts, folder)
-                return folder in named or (is_near and _is_in(texts, path, known))
+                return folder in named or (is_near and _is_in(texts, path, other_names))
 
             named |= set(filter(is_likely, doubtful))
         return {path: seen for path, seen in reads.items() if path in named}
@@ -134,10 +135,8 @@ def _has_folder(texts: list[str], folder: str) -> bool:
     return any(map(part.search, texts))
 
 
-def _is_in(texts: list[str], path: str, known: set[str]) -> bool:
-    """Its name, or its ending in a name that is not a `known` file's, as a pattern's or a link's is not."""
+def _is_in(texts: list[str], path: str, other_names: set[str]) -> bool:
+    """Its name, or its ending in one of `other_names`, which may be patterns or links."""
     name, ending = os.path.basename(path), os.path.splitext(path)[1]
-    if any(name in text for text in texts):
-        return True
-    last_parts = (part for text in texts for part in _END_OF_A_STRING.findall(text))
-    return bool(ending) and any(part.endswith(ending) and part not in known for part in last_parts)
+    has_ending = bool(ending) and any(each.endswith(ending) for each in other_names)
+    return has_ending or any(name in text for text in texts)

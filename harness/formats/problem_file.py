@@ -18,24 +18,26 @@ from harness.formats import axis
 from harness.formats.base import Options
 from harness.formats.outline import Outline
 
-REFERENCE_FILE = "reference.py"
+_REFERENCE = "reference.py"
 MAX_CASES = 1000
 DEFAULT = "default"  # the shape, or the dtype, that the reference is written with
 _FORMULAS = ("bytes", "flops")
 _OWN_KEYS = ("description", "shapes", "dtypes", "sweep", *_FORMULAS)
 
 
-def settings_beside(reference: Path) -> tuple[Path, Path]:
-    return reference.with_name("problem.yaml"), reference.with_name("problem.yml")
+def settings_files(reference: Path) -> list[Path]:
+    """Where its settings may be. A problem.yaml belongs to the reference.py beside it, and to no other."""
+    names = ("problem.yaml", "problem.yml") if reference.name == _REFERENCE else ()
+    return list(map(reference.with_name, names))
 
 
 def unused_settings(reference: Path) -> list[str]:
     """A warning for a problem.yaml that was probably meant for this Python file."""
-    if reference.suffix != ".py" or reference.with_name(REFERENCE_FILE).exists():
+    if reference.suffix != ".py" or (owner := reference.with_name(_REFERENCE)).exists():
         return []
     return [
-        f"{path} is not used, since it belongs to a {REFERENCE_FILE}. Rename {reference.name} to use it."
-        for path in settings_beside(reference)
+        f"{path} is not used, since it belongs to a {_REFERENCE}. Rename {reference.name} to use it."
+        for path in settings_files(owner)
         if path.is_file()
     ]
 
@@ -47,16 +49,12 @@ def read_problem(
     flags: Mapping[str, Any],
     axes: Mapping[str, list[int]] | None = None,
 ) -> Problem:
-    """A problem.yaml belongs to the reference.py beside it, and to no other file.
-
-    With `axes`, even empty, the cases are the points of the problem's sweep, in its first dtype.
-    """
-    beside = settings_beside(reference)
+    """With `axes`, even empty, the cases are the points of the problem's sweep, in its first dtype."""
     try:
         source, fault = read_source(reference), None
     except BadCoding as error:  # like a syntax error, it costs only this problem's rows
         source, fault = "", f"{error.message} {error.hint}"
-    path = next((path for path in beside if path.is_file() and reference.name == REFERENCE_FILE), None)
+    path = next(filter(Path.is_file, settings_files(reference)), None)
     values = read_yaml(path) if path else {}
     problem = make_problem(name, reference, source, values, Options(config, flags, axes), path)
     return replace(problem, fault=fault or problem.fault, source=None)  # the judge reads the file

@@ -17,13 +17,13 @@ _RULES = "A was judged by the {} protocol and B by {}. Lenient verdicts are comp
 
 def warnings(comparison: Comparison, quote: Callable[[str], str] = one_line) -> list[str]:
     """Text from the files goes through `quote`, which makes it safe where it will be shown."""
-    a, b = comparison.a[_CONDITIONS], comparison.b[_CONDITIONS]
-    distinct = a.device.notna() & b.device.notna() & ~a.join(b.add_suffix("_b")).duplicated()
-    if not distinct.any():
+    if comparison.shares_no_row():
         return [
             "A and B have no row in common. Rows are matched by problem, solution and case.",
             *_unjudged(comparison),
         ]
+    a, b = comparison.a[_CONDITIONS], comparison.b[_CONDITIONS]
+    distinct = a.device.notna() & b.device.notna() & ~a.join(b.add_suffix("_b")).duplicated()
     pairs = zip(records(a[distinct]), records(b[distinct]), strict=True)
     differences = sorted({difference for pair in pairs for difference in _differences(*pair)})
     doubts = [sentence.format(*map(quote, values)) for sentence, *values in differences]

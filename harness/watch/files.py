@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.core.reads import Reads, stamp
 from harness.core.text import MAX_SOURCE_BYTES, parse_python
-from harness.formats.problem_file import REFERENCE_FILE, settings_beside
+from harness.formats.problem_file import settings_files
 
 _POLL_S = 0.02
 _QUIET_S = 0.03  # an editor's writes for one save come closer together than this
@@ -45,8 +45,7 @@ class Files:
     def __init__(self, solution: Path, reference: Path) -> None:
         self._solution = solution
         self._reference = reference
-        settings = settings_beside(reference) if reference.name == REFERENCE_FILE else ()
-        problem = list(map(str, (reference, *settings)))
+        problem = list(map(str, (reference, *settings_files(reference))))
         self._own = [str(solution), *problem]
         self._lock = threading.Lock()
         self._marks: dict[str, _Mark] = {}
