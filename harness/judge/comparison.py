@@ -17,7 +17,7 @@ from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.ties import lies_on_ties, only_ties
 from harness.judge.tolerance import Bounds, bounds_for, coarseness, magnitude, sample, typical_values
 from harness.runtime.backward import missing_gradient
-from harness.runtime.trees import UPDATED, tensors_in
+from harness.runtime.trees import UPDATED, FieldNames, tensors_in
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the tightest first
 _REFERENCE_ERROR_FACTOR = 3
@@ -61,6 +61,14 @@ def check_structure(got: dict[str, Any], expectation: Expectation) -> None:
             if (actual := got[path].get(key)) != description.get(key):
                 reason = "structure" if key == "kind" else key
                 raise incorrect(reason, f"{path} has {key} {actual}, expected {description[key]}")
+
+
+def check_field_names(got: FieldNames, expectation: Expectation) -> None:
+    """Catches a named tuple in which a caller would find, under a name, another value or none."""
+    for path, expected in expectation.field_names.items():
+        if (actual := got.get(path, expected)) != expected:
+            have, need = ", ".join(actual), ", ".join(expected)
+            raise incorrect("structure", f"{path} has the fields ({have}), expected ({need})")
 
 
 def check_outputs(

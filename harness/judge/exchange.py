@@ -8,7 +8,7 @@ import torch
 
 from harness.core.result import Finding, Status
 from harness.judge.closeness import same_bytes
-from harness.judge.comparison import check_outputs, check_structure, check_value, incorrect
+from harness.judge.comparison import check_field_names, check_outputs, check_structure, check_value, incorrect
 from harness.judge.outside_clock import OutsideClock
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import crowds_the_gpu, make_room, taken_by_strangers
@@ -204,6 +204,7 @@ class Exchange:
         check_structure(described, expectation)
         strict = self.reference.settings.protocol == "strict"
         if strict:
+            check_field_names(reply.field_names or {}, expectation)
             self._check_guards(expectation)
         if strict and reply.overrun:
             raise incorrect("out_of_bounds", reply.overrun)

@@ -23,9 +23,11 @@ from harness.runtime.calls import as_given
 from harness.runtime.models import REFERENCE, Setup, cast_floats, line_in, seed_all, written_in
 from harness.runtime.storages import map_storages
 from harness.runtime.trees import (
+    FieldNames,
     count_bytes,
     describe,
     encode_inputs,
+    field_names,
     flatten,
     map_tensors,
     raw_bytes,
@@ -54,6 +56,7 @@ class Expectation:
     random: bool
     model: Any
     tree: Any = None  # as the reference returned it, with no leaves
+    field_names: FieldNames = field(default_factory=dict)
     dense: dict[str, list[int]] = field(default_factory=dict)  # the strides of outputs without gaps
     kept_by_model: set[str] = field(default_factory=set)  # outputs that its next call may overwrite
     scales: dict[str, float] = field(default_factory=dict)
@@ -250,6 +253,7 @@ class Reference:
             random=not torch.equal(random_state, _random_state()),
             model=model,
             tree=with_leaves(tree, dict.fromkeys(outputs)) if self.own_check else None,
+            field_names=field_names(tree),
             dense={path: list(each.stride()) for path, each in tensors.items() if _is_dense(each)},
             kept_by_model={
                 path for path, each in tensors.items() if each.untyped_storage().data_ptr() in own

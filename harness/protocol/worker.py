@@ -190,6 +190,7 @@ class Called(Message):
     notes: list[str]
     overrun: str | None = None
     origin: Origin | None = None
+    field_names: dict[str, list[str]] | None = None  # of each named tuple, by its path
 
 
 class CalledAgain(Message):

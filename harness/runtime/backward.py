@@ -17,7 +17,7 @@ from harness.runtime import torch_private
 from harness.runtime.calls import Wrapper
 from harness.runtime.pairing import Mark, Twin, mark_parameters, pair_parameters, parameters_of
 from harness.runtime.storages import clone_all
-from harness.runtime.trees import ByPath, flatten, map_tensors, tensors_in
+from harness.runtime.trees import ByPath, field_names, flatten, map_tensors, tensors_in
 
 GRADIENT_OF = "the gradient of "
 _NO_GRAD_FN = "has no grad_fn; give the kernel a backward pass with torch.autograd.Function"
@@ -56,6 +56,7 @@ class BothPasses(Wrapper):
         found = {} if fault else _backward(outputs, plan["upstream"], sources)
         found |= {name: twin.as_reference(found[name]) for name, twin in self._twins.items() if name in found}
         result = ByPath({path: _without_graph(leaf) for path, leaf in outputs.items()})
+        result.names = outputs.names
         for name in [*(f"input {index}" for index in plan["inputs"]), *plan["parameters"]]:
             cause = fault or (_NOT_REACHED if name in sources else _NO_TWIN)
             result[GRADIENT_OF + name] = found.get(name, cause)
@@ -86,7 +87,7 @@ class BothPasses(Wrapper):
 
     def _forward(
         self, inputs: list[Any], wanted: Container[int], written: Container[int]
-    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    ) -> tuple[ByPath, dict[str, torch.Tensor]]:
         """The outputs by path, and the graph's leaves. These are new in each call, and share their memory."""
         sources, numbers = {}, itertools.count()
 
@@ -97,7 +98,10 @@ class BothPasses(Wrapper):
             return _writable(leaf) if index in written else leaf
 
         with torch.enable_grad():
-            return flatten(self.model(*map_tensors(track, inputs))), sources
+            outputs = ByPath(flatten(output := self.model(*map_tensors(track, inputs))))
+        if not isinstance(output, torch.Tensor):  # this is timed too
+            outputs.names = field_names(output)
+        return outputs, sources
 
 
 class _Writable(torch.autograd.Function):

@@ -21,9 +21,13 @@ _SEQUENCES = (list, tuple, deque)
 _SPELT_OUT = (torch.dtype, enum.Enum, bytes, complex, slice, range)
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
 
+FieldNames = dict[str, list[str]]  # of each named tuple, by its path
+
 
 class ByPath(dict[str, Any]):
-    """Leaves that have their paths already."""
+    """Leaves that have their paths already. `names` are the `field_names` of the tree that they were in."""
+
+    names: FieldNames | None = None
 
 
 @dataclasses.dataclass
@@ -71,9 +75,13 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _flatten_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
-    for name, value in (*((f"args[{index}]", each) for index, each in enumerate(args)), *kwargs.items()):
-        _collect(value, name, leaves, ())
+    for name, value in _by_name(args, kwargs).items():
+        _collect(value, name, leaves, {}, ())
     return leaves
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {f"args[{index}]": each for index, each in enumerate(args)} | kwargs
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -112,21 +120,37 @@ def flatten(tree: Any, path: str = "output") -> dict[str, Any]:
     if type(tree) is Outcome:
         return flatten(tree.output, path) | tree.updates()
     leaves: dict[str, Any] = {}
-    _collect(tree, path, leaves, ())
+    _collect(tree, path, leaves, {}, ())
     return leaves
 
 
-def _collect(node: Any, path: str, leaves: dict[str, Any], above: tuple[int, ...]) -> None:
+def field_names(tree: Any, path: str = "output") -> FieldNames:
+    """Paths go by position, so that a plain tuple can stand for a named one. These are what they omit."""
+    if type(tree) is ByPath:
+        return dict(tree.names or {})
+    names: FieldNames = {}
+    if type(tree) is Outcome:
+        for name, value in _by_name(tree.args, tree.kwargs).items():
+            names |= field_names(value, UPDATED + name)
+        return field_names(tree.output, path) | names
+    _collect(tree, path, {}, names, ())
+    return names
+
+
+def _collect(node: Any, path: str, leaves: dict[str, Any], names: FieldNames, above: tuple[int, ...]) -> None:
     if type(node) in SCALARS or isinstance(node, torch.Tensor):
         leaves[path] = node
     elif id(node) in above:
         leaves[path] = "an object that holds it"
     elif any(parts := _parts(node)):
         above += (id(node),)
+        # The types in torch.return_types have no `_fields`.
+        if isinstance(node, tuple) and (fields := getattr(node, "__match_args__", None)):
+            names[path] = list(fields)
         for key, item in parts[0].items():
-            _collect(item, f"{path}[{key!r}]", leaves, above)
+            _collect(item, f"{path}[{key!r}]", leaves, names, above)
         for name, value in parts[1].items():
-            _collect(value, f"{path}.{name}", leaves, above)
+            _collect(value, f"{path}.{name}", leaves, names, above)
     else:
         leaves[path] = _as_leaf(node)
 

@@ -28,7 +28,7 @@ from harness.runtime.models import Setup, load_module, seed_all
 from harness.runtime.storages import clone_all
 from harness.runtime.timer import as_if_timed
 from harness.runtime.torch_private import uncompiled
-from harness.runtime.trees import decode, describe, flatten, map_tensors, raw_bytes, tensors_in
+from harness.runtime.trees import decode, describe, field_names, flatten, map_tensors, raw_bytes, tensors_in
 from harness.runtime.weights import named_weights, possible_state, summarise
 from harness.worker import kernels, profiler, switches
 from harness.worker.candidate_module import CandidateModule
@@ -237,10 +237,13 @@ class CandidateRunner:
 
     def _call_and_hold(self, layout: Layout) -> Called:
         """An output that is a view of an input is copied, since the judge writes the next inputs there."""
-        arena, leaves = self._arena, flatten(self._run(self._receive(layout)))
+        arena, output = self._arena, self._run(self._receive(layout))
         assert arena
+        leaves = flatten(output)
         self._held = map_tensors(lambda each: each.clone() if arena.holds(each) else each, leaves)
-        return self._deliver_leaves(leaves, layout)
+        reply = self._deliver_leaves(leaves, layout)
+        reply.field_names = field_names(output)
+        return reply
 
     def _call_guarded(self, layout: Layout) -> Called:
         """New tensors are poisoned and have guard bands."""
@@ -325,7 +328,9 @@ class CandidateRunner:
         return list(decode(layout["tree"], [self._arena.view(slot) for slot in layout["inputs"]]))
 
     def _deliver(self, output: Any, layout: Layout) -> Called:
-        return self._deliver_leaves(flatten(output), layout)
+        reply = self._deliver_leaves(flatten(output), layout)
+        reply.field_names = field_names(output)
+        return reply
 
     def _deliver_leaves(self, leaves: dict[str, Any], layout: Layout) -> Called:
         """Copies on the same stream, as a user's next operation would: unjoined work is not waited for."""

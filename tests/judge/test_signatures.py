@@ -1,5 +1,7 @@
 """Keyword arguments, objects and caches, as inputs and as outputs."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 from scenarios import DEVICES, run, write_problem
@@ -13,7 +15,7 @@ from harness.judge.stress import expect_stressed
 from harness.judge.trials import Trial
 from harness.runtime.calls import arguments_of, as_inputs
 from harness.runtime.models import Setup
-from harness.runtime.trees import decode, encode_inputs, flatten, tensors_in
+from harness.runtime.trees import Outcome, decode, encode_inputs, field_names, flatten, tensors_in
 
 REFERENCE = """\
 from dataclasses import dataclass
@@ -118,6 +120,55 @@ def test_what_is_done_to_a_cache_is_compared(rows):
     assert "cache.keys" in rows["forgets"]["message"]
     assert "the updated cache.keys" in rows["appends_wrongly"]["message"]
     assert rows["writes"]["reason"] == "input_changed"
+
+
+EXTREMES = """\
+from collections import namedtuple
+
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return {"top": x.max(1), "range": namedtuple("Range", "low high")(x - 1, x + 1)}
+
+
+def get_inputs():
+    return [torch.randn(4, 32)]
+"""
+NAMED = """\
+from collections import namedtuple
+
+
+def ModelNew(x):
+    def named(fields, *values):
+        return namedtuple("Own", fields)(*values) if fields else values
+
+    return {{"top": named({!r}, *x.max(1)), "range": named({!r}, x - 1, x + 1)}}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_fields_of_two_named_tuples_must_agree(tmp_path, backward):
+    fields = {
+        "same": ("values indices", "low high"),
+        "plain": ("", ""),
+        "swapped": ("", "high low"),
+        "torchs_swapped": ("indices values", ""),
+    }
+    write_problem(tmp_path, {name: NAMED.format(*each) for name, each in fields.items()}, EXTREMES)
+    settings = f"{{timing: false, stress: false, trials: 1, backward: {backward}}}"
+    (tmp_path / "problems/tiny/problem.yaml").write_text(settings)
+    rows = run(tmp_path, "--device", "cpu").rows
+    assert [rows[name]["reason"] for name in fields] == ["no_own_kernels"] * 2 + ["structure"] * 2
+    assert "output['range'] has the fields (high, low), expected (low, high)" in rows["swapped"]["message"]
+
+
+def test_named_tuples_in_arguments_have_their_field_names_compared_too():
+    pair = namedtuple("Pair", "keys values")(1, 2)
+    outcome = Outcome(pair, None, (), {"cache": [pair]})
+    assert field_names(outcome) == {"output": ["keys", "values"], "the updated cache[0]": ["keys", "values"]}
 
 
 def reference_of(tmp_path, source, backward=False, **settings):
