@@ -8,6 +8,7 @@ by its number in order of appearance. After the header, a line describes one row
 `files` and `sets` hold only those that are new.
 """
 
+import fnmatch
 import functools
 import json
 import os
@@ -15,13 +16,25 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from harness import languages
 from harness.core.reads import Reads, stamp
 from harness.core.records import Candidate, digest
 from harness.core.result import FORMAT_VERSION, Result
+from harness.system.confinement import allowed_environment
 
 HEADER = json.dumps({"format_version": FORMAT_VERSION, "holds": "kernelgauge reads"}) + "\n"
 # With other values, the same import or #include may find another file.
 _SEARCH_VARIABLES = ("PYTHONPATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+# Beside a language's own, these steer how kernels are compiled or run.
+_KERNEL_VARIABLES = (
+    *("CC", "CXX", "NVCC_*", "CUDA_*", "CUDNN_*", "CUBLAS*", "NVIDIA_TF32_OVERRIDE"),
+    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_*"),
+)
+# A scheduler sets these for each job, and torch the last when it starts CUDA. A run records its device.
+_INCIDENTAL_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_MPS_*_DIRECTORY", "CUDA_CACHE_*"),
+    "CUDA_MODULE_LOADING",
+)
 
 
 def row_id(result: Result) -> str:
@@ -30,9 +43,26 @@ def row_id(result: Result) -> str:
 
 
 def origin_of(candidate: Candidate) -> str:
-    """Where the search for its files began. The record says nothing about a copy in another folder."""
+    """A digest of where the search for its files began, and of the variables that steer its kernels.
+
+    The record says nothing about a copy in another folder.
+    """
     searched = [os.environ.get(name, "") for name in _SEARCH_VARIABLES]
-    return digest(candidate.path, candidate.problem.reference, searched)[:16]
+    steering = sorted((name, os.environ[name]) for name in filter(_steers_kernels, os.environ))
+    return digest(candidate.path, candidate.problem.reference, searched, steering)[:16]
+
+
+@functools.cache
+def _steers_kernels(variable: str) -> bool:
+    """Any language's variable counts for every row, since a reference or another language may use it."""
+
+    def is_among(patterns: Iterable[str]) -> bool:
+        return any(fnmatch.fnmatchcase(variable, pattern) for pattern in patterns)
+
+    own = languages.worker_variables()
+    is_forwarded = variable in allowed_environment({variable: ""}, own)
+    has_no_effect = is_among([*_INCIDENTAL_VARIABLES, *languages.cache_environment(None)])
+    return is_forwarded and is_among([*own, *_KERNEL_VARIABLES]) and not has_no_effect
 
 
 class ReadsFile:

@@ -155,6 +155,28 @@ def test_a_row_stands_while_its_files_are_as_they_were(tmp_path, monkeypatch):
     assert standing(tmp_path / "out", "abcde") == ""
 
 
+@pytest.mark.parametrize("name", ["TRITON_X", "CUTLASS_DIR", "NVCC_APPEND_FLAGS", "CUDA_TILE_X"])
+def test_a_row_stands_only_with_the_same_variables_of_kernel_languages(tmp_path, monkeypatch, name):
+    monkeypatch.setenv(name, "private")
+    finished_run(tmp_path, row("a"), reads={"a": {}})
+    assert standing(tmp_path, "a") == "a"
+    assert not any("private" in file.read_text() for file in tmp_path.glob("*.*"))
+    monkeypatch.setenv(name, "other")
+    assert standing(tmp_path, "a") == ""
+    monkeypatch.delenv(name)
+    assert standing(tmp_path, "a") == ""
+
+
+def test_variables_without_effect_leave_a_row_standing(tmp_path, monkeypatch):
+    finished_run(tmp_path, row("a"), reads={"a": {}})
+    for name in (
+        *("SHLVL", "SSH_AUTH_SOCK", "LANG", "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"),
+        *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_API_KEY"),
+    ):
+        monkeypatch.setenv(name, "other")
+    assert standing(tmp_path, "a") == "a"
+
+
 def test_a_kill_never_pairs_a_row_with_anothers_record(tmp_path):
     finished_run(tmp_path, row("a"), row("b"), reads={"a": {"/gone": "1"}})
     folder = RunFolder.resume(tmp_path)
