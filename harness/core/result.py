@@ -11,9 +11,9 @@ from harness.core.text import printable
 
 FORMAT_VERSION = 1
 ALLOWED = "allowed"  # the reason of a torch_only row under allow_torch_only
-BUSY = "busy"  # the reason of a right row that got no time because of other work
-OTHER_WORK = "other work kept"  # begins the cause in its warning
-RULED_OUT = ("false_time", BUSY)
+FALSE_TIME = "false_time"  # a right row's time cannot be true
+BUSY = "busy"  # other work kept a right row from a time
+RULED_OUT = (FALSE_TIME, BUSY)
 # These are for a problem's author.
 DOMAIN_HINT = "if such inputs cannot occur, say so with `domain` in problem.yaml"
 PRECISION_HINT = "`precision: {}` allows that"
@@ -167,9 +167,13 @@ class Result:
     """The reference's time at the allowed `precision`, which is a median and has no interval."""
     lowered_speedup: float | None = None
     """The speedup over that time."""
+    ruled_out: str | None = None
+    """`false_time` or `busy`, if a time was ruled out."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "status", Status(self.status))
+        if self.reason in RULED_OUT and not self.ruled_out:  # a stored row may have only the reason
+            object.__setattr__(self, "ruled_out", self.reason)
         for name, value in vars(self).items():
             if isinstance(value, float):  # JSON has no NaN, and digits past the sixth are noise
                 object.__setattr__(self, name, float(f"{value:.6g}") if math.isfinite(value) else None)
@@ -193,8 +197,8 @@ class Result:
 
     @property
     def was_disturbed(self) -> bool:
-        """Whether other work kept it from a time. A `torch_only` row has another reason than `busy`."""
-        return self.reason == BUSY or f"ruled out: {OTHER_WORK}" in (self.warning or "")
+        """Whether other work kept it from a time."""
+        return self.ruled_out == BUSY
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"status": self.status.value}

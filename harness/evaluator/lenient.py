@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.core import kernelbench
 from harness.core.records import Case, Problem
-from harness.core.result import Status
+from harness.core.result import BUSY, Status
 
 Fields = Mapping[str, Any]
 _ZEROING = "its time includes zeroing its outputs, since it got no time without that"
@@ -38,6 +38,8 @@ def lenient_fields(
             times["warning"] = "; ".join(
                 filter(None, [strict.get("warning"), f"lenient: {timed['warning']}"])
             )
+        if timed.get("ruled_out") == BUSY:  # so that resuming tries again
+            times["ruled_out"] = BUSY
         return {"lenient": kernelbench.CORRECT, **times}
     if not status.failed:
         return {}
@@ -51,4 +53,6 @@ def _without_zeroing(row: Fields, problem: Problem, judge_again: Callable[[Probl
         return row
     timed = judge_again(replace(problem, zeroes_outputs=False))
     why = timed.get("warning") or timed.get("message")
-    return timed if timed.get("time_us") else {**row, "warning": f"{_ZEROING} ({why})"}
+    if timed.get("time_us"):
+        return timed
+    return {**row, "warning": f"{_ZEROING} ({why})", "ruled_out": timed.get("ruled_out")}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from harness.core.result import OTHER_WORK, Finding
+from harness.core.result import Finding
 from harness.judge.closeness import outside
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.rounds import Round
@@ -48,7 +48,7 @@ def on_busy_cores(waiting: float) -> str | None:
     """Threads that spin while one of them waits can make a call a hundred times as long."""
     if waiting < _RUINOUS_WAITING or torch.get_num_threads() == 1:
         return None
-    return f"{OTHER_WORK} the cores busy; end it, or set OMP_NUM_THREADS=1"
+    return "other work kept the cores busy; end it, or set OMP_NUM_THREADS=1"
 
 
 def copying_us(size: int, reference: Reference) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.core.result import BUSY, OTHER_WORK
+from harness.core.result import BUSY, FALSE_TIME
 from harness.judge.buffers import Buffers
 from harness.judge.ceilings import rates
 from harness.judge.confirmation import confirm
@@ -55,7 +55,7 @@ _PLACEMENT_ON_CPU = 10, 0.1  # the same, and a share of the time on top
 _ENQUEUE_US = 150  # what the flush, the events and copying out cost the host
 _USUAL_DELAY_US, _LONGEST_DELAY_US = 1000, 20_000
 _REFERENCE_HOST_FACTOR = 4
-_BUSY_GPU = f"{OTHER_WORK} the GPU busy while the reference was timed"
+_BUSY_GPU = "other work kept the GPU busy while the reference was timed"
 _STRAYED = "its timed calls gave other outputs than the reference's"
 
 
@@ -113,7 +113,7 @@ def time_both(
     if cause:
         return ruled_out(_claimed_us(played), cause)
     if cause := _BUSY_GPU if was_busy else on_busy_cores(waiting):
-        return ruled_out(_claimed_us(played), cause) | {"reason": BUSY}
+        return ruled_out(_claimed_us(played), cause, BUSY)
     reference_us, time_us = found.reference_time_us, found.time_us
     warnings = disturbances() if on_gpu else []
     if waiting > _NOTABLE_WAITING:
@@ -176,9 +176,10 @@ def time_both(
     }
 
 
-def ruled_out(time_us: float, cause: str) -> dict[str, Any]:
-    """In place of the timing fields. The outputs were right, so the status stands."""
-    return {"reason": "false_time", "warning": f"its time of {time_us:.3g} us is ruled out: {cause}"}
+def ruled_out(time_us: float, cause: str, reason: str = FALSE_TIME) -> dict[str, Any]:
+    """In place of the timing fields. The status stands, and so does a reason that comes with it."""
+    warning = f"its time of {time_us:.3g} us is ruled out: {cause}"
+    return {"reason": reason, "ruled_out": reason, "warning": warning}
 
 
 def _warm_up(exchange: Exchange, expectation: Expectation, model: Any, calls: int | None) -> _Start:

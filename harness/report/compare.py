@@ -21,7 +21,7 @@ _RATIOS = ["time_ratio", "time_ratio_low", "time_ratio_high"]
 COLUMNS = [
     *KEY,
     *("status", "reason", "role", "problem_flaw", "protocol", "device", "device_name", "versions", "method"),
-    *("time_us", "speedup", "speedup_low", "speedup_high", "gbps"),
+    *("time_us", "speedup", "speedup_low", "speedup_high", "gbps", "ruled_out"),
     *("lenient", "lenient_time_us", "lenient_speedup"),
 ]
 
@@ -87,8 +87,7 @@ class Comparison:
         """
         unchecked = self.changes.scored & ~self.changes.checked
         if self.changes.checked.any():
-            a, b = (side.time_us.notna() | side.reason.isin(RULED_OUT) for side in (self.a, self.b))
-            unchecked &= a | b
+            unchecked &= _was_timed(self.a) | _was_timed(self.b)
         return bool(unchecked.any())
 
     def shares_no_row(self) -> bool:
@@ -116,6 +115,11 @@ def compare_results(
     changes["regression"] = changes.checked & (changes.verdict == "slower") & is_past_limit
     changes["fails"] = (changes.change == Change.NEWLY_FAILING) | changes.regression
     return Comparison(a, b, changes, regression_percent)
+
+
+def _was_timed(side: pd.DataFrame) -> pd.Series:
+    """Even if the time was ruled out, for which a stored row may have only the reason."""
+    return side.time_us.notna() | side.ruled_out.isin(RULED_OUT) | side.reason.isin(RULED_OUT)
 
 
 def _time_changes(a: pd.DataFrame, b: pd.DataFrame, drift_percent: float | None) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from harness.core.result import ALLOWED, DOMAIN_HINT, PRECISION_HINT, RULED_OUT, TIES_HINT, Result, Status
+from harness.core.result import ALLOWED, DOMAIN_HINT, PRECISION_HINT, TIES_HINT, Result, Status
 from harness.core.settings import Precision
 from harness.core.text import printable
 from harness.report.cells import duration, figure
@@ -107,11 +107,9 @@ def _speed(result: Result) -> list[str]:
 
 def _speed_advice(result: Result) -> str:
     if not result.time_us:
-        return (
-            "It has no time yet, so have it timed."
-            if result.reason not in RULED_OUT
-            else "Remove the cause of the warning."
-        )
+        if result.ruled_out:
+            return "Remove the cause of the warning."
+        return "It has no time yet, so have it timed."
     # On the CPU the rest may be Python's own time.
     if result.device != "cpu" and result.own_share is not None and result.own_share < _MOSTLY_PYTORCH:
         return (

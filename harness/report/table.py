@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from harness.core.result import RULED_OUT, Result, Status
+from harness.core.result import Result, Status
 from harness.core.text import printable
 from harness.report.cells import (
     INTERPRETER,
@@ -235,7 +235,7 @@ def _speedup(result: Result) -> Text:
         return Text("not run", "dim")
     if result.reason == "interpreted":
         return Text("interpreted", "dim")
-    if result.reason in RULED_OUT:
+    if result.ruled_out and result.status.may_be_timed:
         return Text("ruled out", "yellow")
     return Text("not timed" if result.status.may_be_timed else "", "dim")
 

@@ -41,7 +41,8 @@ def test_both_sides_keep_freed_memory_while_they_are_timed(tmp_path):
 def test_a_time_is_ruled_out_if_the_references_threads_wait_for_a_core(tmp_path):
     busy = "x + 1 + 0 * torch.ones(2**21).cos().sum()"
     write_problem(tmp_path, {"same": torch_candidate("x + 1")}, REFERENCE.replace("x + 1", busy))
-    (tmp_path / "few.yaml").write_text("{trials: 1, stress: false, min_rounds: 3, max_rounds: 3}")
+    settings = "{trials: 1, stress: false, min_rounds: 3, max_rounds: 3, allow_torch_only: true}"
+    (tmp_path / "few.yaml").write_text(settings)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
@@ -50,7 +51,8 @@ def test_a_time_is_ruled_out_if_the_references_threads_wait_for_a_core(tmp_path)
     finally:
         os.sched_setaffinity(0, cores)
     assert row["speedup"] is None and "kept the cores busy" in row["warning"]
-    assert Result.from_dict(row).was_disturbed
+    assert (row["reason"], row["ruled_out"]) == ("allowed", "busy")
+    assert Result.from_dict(row | {"warning": "in other words"}).was_disturbed
 
 
 def test_a_thread_that_spins_is_seen_and_waited_for(monkeypatch):

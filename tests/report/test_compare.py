@@ -121,12 +121,16 @@ def test_a_row_that_is_not_scored_is_no_regression(compare, fields):
     assert (done.exit_code, "checked nothing" in done.stderr) == (0, True)
 
 
+ALLOWED_BUT_BUSY = row("t", "torch_only", reason="allowed", ruled_out="busy")
+
+
 @pytest.mark.parametrize(
     ("before", "after", "code"),
     [
         ([timed("s", 9.0), timed("t", 9.0)], [timed("s", 9.0), row("t", reason="busy")], 3),
         ([timed("s", 9.0), row("t", reason="false_time")], [timed("s", 9.0), timed("t", 99.0)], 3),
         ([timed("s", 9.0), row("t", reason="busy")], [timed("s", 9.0), row("t", reason="busy")], 3),
+        ([timed("s", 9.0), ALLOWED_BUT_BUSY], [timed("s", 9.0), ALLOWED_BUT_BUSY], 3),
         (
             [timed("s", 9.0), row("t", reason="interpreted")],
             [timed("s", 9.0), row("t", reason="interpreted")],
