@@ -12,8 +12,9 @@ from harness.model.calls import Unsuitable, agree, best_seconds, layout
 from harness.model.loading import loaded_libraries
 from harness.model.snapshot import Snapshot
 from harness.model.state import tensors_of
-from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of
-from harness.model.trace import trace
+from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of, textless_key_of
+from harness.model.texts import is_placeholder, texts_in
+from harness.model.trace import Trace, trace
 from harness.runtime.models import Setup
 from harness.runtime.trees import flatten, map_tensors, tensors_in, with_leaves
 from harness.worker.watching import is_plain
@@ -40,7 +41,7 @@ class JudgedCase:
             (*layout(each)[:2], dtype if dtype and each.is_floating_point() else each.dtype)
             for each in weights
         ]
-        self._names: list[str] = []
+        self._trace: Trace | None = None  # of the modules that are the same
 
     def resembles(self, module: nn.Module) -> bool:
         """Whether it has the class, and weights of the shapes, strides and dtypes that were judged."""
@@ -60,14 +61,15 @@ class JudgedCase:
         found = trace(module, module.forward, self._args, self._kwargs)
         if found.digest != self._record["trace"]:
             raise Unsuitable("it does not run the operations that were captured")
-        self._names = list(found.weights)
+        self._trace = found
 
     def build(self, module: nn.Module, model_class: Any, frozen: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
+        assert self._trace
         weights = self._weights(module)
         fixed = {at: self._inputs[at] for at in self._record["fixed_inputs"]}
         expected = module.forward(*self._args, **self._kwargs)
-        for by_name in ({}, dict(zip(self._names, weights, strict=True))):
+        for by_name in ({}, dict(zip(self._trace.weights, weights, strict=True))):
             copies = [each.detach().clone() for each in weights]  # it may write into them
             solution = self._construct(model_class, copies, by_name)
             if self._agree(output := solution(*self._inputs), expected):
@@ -75,6 +77,8 @@ class JudgedCase:
         else:
             raise Unsuitable("it does not give the module's output with the module's weights")
         entry = Entry(solution, weights, fixed, [] if frozen else weights, _template(output, expected))
+        if any(map(is_placeholder, texts_in((self._args, self._kwargs)))):
+            entry.textless_key, entry.trace = textless_key_of(self._args, self._kwargs), self._trace
         if not by_name:
             for _ in range(_WARM_UP_CALLS):
                 solution(*self._inputs)

@@ -22,7 +22,8 @@ from harness.core.text import read_source
 from harness.model.code import WIDTH
 from harness.model.draws import HELPERS, Draw, arrangement, can_shuffle, expression, input_draw, weight_draw
 from harness.model.survey import Call
-from harness.runtime.trees import dtype_name, flatten
+from harness.model.texts import is_placeholder, texts_in
+from harness.runtime.trees import dtype_name
 
 VALUES = "values.safetensors"
 _AXES = {
@@ -167,8 +168,8 @@ class Draft:
     def real_data(self) -> tuple[str, ...]:
         """What its files hold of the user's data, besides sizes and numbers."""
         kept = [name for name, draw in zip(self.names, self.draws, strict=True) if draw is not Draw.RANDOM]
-        leaves = flatten([self.calls[0].args, self.calls[0].kwargs]).values()
-        return (*kept, *(["the text in its arguments"] if any(type(each) is str for each in leaves) else []))
+        texts = texts_in([self.calls[0].args, self.calls[0].kwargs])
+        return (*kept, *([] if all(map(is_placeholder, texts)) else ["the text that it needs"]))
 
     @cached_property
     def identity(self) -> str:

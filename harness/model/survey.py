@@ -16,6 +16,7 @@ from harness.core.errors import UsageError
 from harness.model.calls import Unsuitable, inputs_of, layout, signature, wait_for
 from harness.model.state import State, tensors_of
 from harness.model.swap import as_original
+from harness.model.texts import without_unused_text
 from harness.model.trace import NoWork, Trace, trace
 from harness.runtime.storages import clone_all
 from harness.runtime.trees import map_tensors, tensors_in
@@ -87,7 +88,7 @@ class Survey:
         def visit(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             try:
                 with self._inside():
-                    self._add(module, trace(module, forward, args, kwargs), args, kwargs)
+                    self._add(module, forward, args, kwargs)
                     return forward(*args, **kwargs)
             except Unsuitable as reason:
                 if not isinstance(reason, NoWork):
@@ -103,10 +104,12 @@ class Survey:
             call.seconds, call.host_seconds = min(each[call] for each in parts)
         self.seconds = max(min(wholes), sum(call.seconds for call in self.calls.values()))
 
-    def _add(self, module: nn.Module, found: Trace, args: Any, kwargs: dict[str, Any]) -> None:
+    def _add(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        found = trace(module, forward, args, kwargs)
         own, called_as = tensors_of(module), signature((args, kwargs), [])
+        found, (args, kwargs) = without_unused_text(found, module, forward, (args, kwargs))
         weights = [own[path] for path in found.weights.values()]
-        key = (type(module), found.digest, called_as, *map(layout, weights))
+        key = (type(module), found.digest, signature((args, kwargs), []), *map(layout, weights))
         if key not in self.calls:
             args, kwargs = clone_all((args, kwargs))
             self.calls[key] = Call(module, found, args, kwargs, inputs_of(args, kwargs), weights)

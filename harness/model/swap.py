@@ -12,12 +12,15 @@ from torch import nn
 from harness.judge.reference import as_real
 from harness.judge.tolerance import BITS
 from harness.model.calls import Unsuitable, signature
-from harness.model.state import holders_in, is_autocast
+from harness.model.state import borrowed, holders_in, is_autocast
+from harness.model.texts import trace_if_same, with_texts
+from harness.model.trace import Trace
 from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
 
 ALIGNMENT = 16  # of the widest load. The judge's inputs all have it
 _ODD, _SUMMED_AT_ONCE = 0x2545F4914F6CDD1D, 2**22
+_MOST_TEXTS = 32  # that are traced for one module. Where each call has another, that would never pay
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -31,6 +34,9 @@ class Entry:
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
     summed: list[torch.Tensor]  # those of the weights that the solution may not follow
     template: Any = None  # the original's output, where the solution's has other containers or strides
+    # Where the problem has a placeholder for text: its key with no text, and the operations that were judged.
+    textless_key: Any = None
+    trace: Trace | None = None
 
     def __call__(self, inputs: list[torch.Tensor]) -> Any:
         output = self.solution(*inputs)
@@ -79,6 +85,8 @@ class Swap:
         self.module, self.entries = module, entries
         self.original: Callable[..., Any] = module.forward
         self.solution_calls = self.original_calls = 0
+        self._by_text: dict[Any, Entry | None] = {}  # for calls with text that was not judged
+        self._with_placeholders = [entry for entry in entries.values() if entry.trace]
         self._was_own = "forward" in vars(module)
         self._weights = list({id(w): w for entry in entries.values() for w in entry.weights}.values())
         # Torch counts no write to a weight that was made in inference mode.
@@ -108,7 +116,9 @@ class Swap:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs: list[torch.Tensor] = []
         try:
-            entry = self.entries.get(signature((args, kwargs) if kwargs else args, inputs))
+            entry = self.entries.get(key := signature((args, kwargs) if kwargs else args, inputs))
+            if entry is None and self._with_placeholders:
+                entry = self._for_other_text(key, args, kwargs, inputs)
         except Unsuitable:
             entry = None
         if entry is None or not self._may_call(entry, inputs):
@@ -119,6 +129,23 @@ class Swap:
             with torch.no_grad():  # the solution's own parameters would ask for gradients
                 return entry(inputs)
         return entry(inputs)
+
+    def _for_other_text(
+        self, key: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
+    ) -> Entry | None:
+        """A placeholder shows only that the captured text changed nothing, so each other one is traced."""
+        if key in self._by_text or len(self._by_text) >= _MOST_TEXTS or torch_private.is_transformed():
+            return self._by_text.get(key)
+        textless = textless_key_of(args, kwargs)
+        for entry in self._with_placeholders:
+            if entry.trace and entry.textless_key == textless and self._may_call(entry, inputs):
+                with borrowed(self.module):
+                    as_original(self.module)
+                    is_same = trace_if_same(entry.trace, self.module, self.original, (args, kwargs))
+                self._by_text[key] = entry if is_same else None
+                if is_same:
+                    return entry
+        return None
 
     def is_current(self) -> bool:
         """Whether the module is in eval mode, with the attributes and weights that it had."""
@@ -158,6 +185,7 @@ class Swap:
         if vars(self.module).get("forward") is self:
             self.take_out_of(vars(self.module))
         self.entries, self._memory = {}, []  # someone may have wrapped it since, and still call it
+        self._by_text, self._with_placeholders = {}, []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model gets the original."""
@@ -173,6 +201,10 @@ def _needs_gradient(tensors: list[torch.Tensor]) -> bool:
 def key_of(args: Any, kwargs: dict[str, Any]) -> Any:
     """As a Swap looks it up."""
     return signature((args, kwargs) if kwargs else args, [])
+
+
+def textless_key_of(args: Any, kwargs: dict[str, Any]) -> Any:
+    return key_of(*with_texts(lambda _: "", (args, kwargs)))
 
 
 def swaps_in(modules: Iterable[nn.Module]) -> list[Swap]:

@@ -202,6 +202,45 @@ def by_hand(model, x):
     return x
 
 
+class Prompted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x, prompt, mode):
+        y = self.linear(x)
+        return y.sum(1) if mode == "sum" else y.mean(1)
+
+
+def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_the_call(tmp_path):
+    model, x = Prompted().eval(), torch.randn(4, 8)
+    original = copy.deepcopy(model)
+    harness.capture(model, (x, "secret"), {"mode": "mean"}, root=tmp_path, modules=Prompted)
+    assert "secret" not in (tmp_path / "problems/prompted/reference.py").read_text()
+    (folder := tmp_path / "solutions/prompted").mkdir(parents=True)
+    (folder / "same.py").write_text(SAME)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    kernelgauge(tmp_path, "run", "--config", "config.yaml", "--device", "cpu", "-o", "results/run")
+    applied = harness.apply(model, tmp_path / "results/run", min_speedup=0)
+
+    def is_replaced(prompt, mode="mean"):
+        before = applied.solution_calls
+        torch.testing.assert_close(model(x, prompt, mode=mode), original(x, prompt, mode))
+        return applied.solution_calls > before
+
+    with torch.enable_grad():
+        assert not is_replaced("secret")
+    assert is_replaced("secret") and is_replaced("secret")
+    assert not is_replaced("secret", "sum") and not is_replaced("secret", "sum") and not is_replaced(None)
+    with torch.inference_mode():
+        x = x.clone()
+        assert is_replaced("another")
+    assert [is_replaced(str(number)) for number in range(40)] == [True] * 29 + [False] * 11
+    assert is_replaced("secret")
+    model.linear.weight.add_(1), original.linear.weight.add_(1)
+    assert not is_replaced("secret")
+
+
 def test_audit_accepts_what_capture_writes(judged):
     done = kernelgauge(judged.root, "audit", "--device", judged.device)
     lines = [line.split() for line in done.stdout.splitlines()]

@@ -135,10 +135,46 @@ def test_real_data_is_named_and_that_of_an_unused_tensor_is_not_written(tmp_path
     ids = torch.randperm(50)[:24].view(2, 12)
     kwargs = {"mask": ids > 20, "unused": [ids + 1, "a/private.png"]}
     captured = harness.capture(Lookup(), ids, kwargs, root=tmp_path)
-    assert "Real data in lookup: ids, mask, self.table, the text in its arguments." in repr(captured)
+    assert "Real data in lookup: ids, mask, self.table." in repr(captured)
     stored = safetensors.torch.load_file(captured.problems[0].folder / "values.safetensors")
     assert {key.split()[0] for key in stored} == {"ids", "mask", "self.table"}
     assert loaded(*captured.problems)[1]()[2].dtype is torch.int64
+
+
+class Pool(nn.Module):
+    def forward(self, x, prompt, mode, extra):
+        assert isinstance(prompt, str) and prompt.strip()
+        return x.mean(1) if mode == "mean" else x.sum(1)
+
+
+class Pools(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool = Pool()
+
+    def forward(self, x, prompts, **kwargs):
+        return sum(self.pool(x, prompt, **kwargs) for prompt in prompts)
+
+
+def written(root):
+    return b"".join(file.read_bytes() for file in root.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("mode", ["mean", "secret mode"])
+def test_only_text_that_changes_the_operations_is_written(tmp_path, mode):
+    kwargs = {"mode": mode, "extra": {"notes": [f"secret {number}" for number in range(100)]}}
+    args = torch.randn(5, 8), ["secret a", "secret b"]
+    (problem,) = harness.capture(Pools(), args, kwargs, root=tmp_path).problems
+    assert problem.calls == 2 and b"secret" not in written(tmp_path)
+    assert (b"'mode': 'mean'" in written(tmp_path)) == bool(problem.real_data) == (mode == "mean")
+    model, inputs = loaded(problem)
+    torch.testing.assert_close(model(x := inputs()[0]), Pool()(x, "a", **kwargs))
+
+
+def test_bytes_are_not_written(tmp_path):
+    with pytest.raises(harness.UsageError, match="it takes a bytes"):
+        harness.capture(Pool(), (torch.randn(5, 8), "a", "mean", b"secret"), root=tmp_path)
+    assert not written(tmp_path)
 
 
 @pytest.mark.parametrize(
