@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from harness.core.records import Case
@@ -54,10 +55,10 @@ class LocalRunner:
     def expect(self, job: Job, only_if_few: bool = False) -> None:
         """Has the job's worker and its problem's judge make their CUDA contexts ahead of its turn."""
         with self._device.unless_quiet() as is_allowed, self._forking:
-            if self._is_closed or not is_allowed or (only_if_few and len(self._workers) >= AHEAD):
+            is_crowded = len(self._workers) >= AHEAD or bool(self._waiting)
+            if self._is_closed or not is_allowed or (only_if_few and is_crowded):
                 return
-            is_new = id(job) not in self._workers and id(job) not in self._judged
-            if self._gpu and is_new and job.cases and not job.abandoned and job.purpose != "audit":
+            if self._gpu and id(job) not in self._workers and self._is_to_come(job):
                 assign_kernel_folder(job, self._session)
                 self._workers[id(job)] = job, Worker(self._session, job, "cuda")
                 if not job.candidate.problem.is_script:
@@ -98,15 +99,13 @@ class LocalRunner:
     def _admitted(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Share]:
         self._waiting[id(job)] = job
         try:
-            self.expect(job, only_if_few=True)
+            self._expect_next(())
             find_part, problem = partial(self.footprints.part_for, job), job.candidate.problem.content_hash
             with self._device.share(find_part, lambda: not job.abandoned, problem) as share:
                 self._refuse_if_lost()
                 with self._forking:
                     self._judged[id(job)] = self._waiting.pop(id(job))
-                coming = [*self._waiting.copy().values(), *upcoming]
-                for each in coming:
-                    self.expect(each, only_if_few=True)
+                self._expect_next(upcoming)
                 with self._forking:
                     coming = [*self._judged.values(), *(each for each, _ in self._workers.values())]
                     self._judges.keep_only(each.candidate.problem for each in coming)
@@ -115,6 +114,16 @@ class LocalRunner:
             with self._forking:
                 self._waiting.pop(id(job), None)
                 self._judged.pop(id(job), None)
+
+    def _expect_next(self, upcoming: Sequence[Job]) -> None:
+        """Whatever else has been started, or a job far down the queue would keep the next ones cold."""
+        coming = self._waiting.copy() | {id(job): job for job in upcoming}
+        for job in islice(filter(self._is_to_come, coming.values()), AHEAD):
+            self.expect(job)
+
+    def _is_to_come(self, job: Job) -> bool:
+        is_over = id(job) in self._judged or job.abandoned or not job.cases
+        return not is_over and job.purpose != "audit"
 
     def _children(self) -> list[Child]:
         """Only this run's, so the processes with which another run waits for the GPU go on."""

@@ -79,3 +79,19 @@ def test_a_job_is_weighed_once_for_all_gpus(start, jobs, monkeypatch):
     executor, _ = start(3)
     assert [runner.footprints.part_for(jobs[0]) for runner in executor._runners[:3]] == [0.1] * 3
     assert weighed == jobs[:1]
+
+
+def test_the_next_jobs_are_started_though_later_ones_were_built_first(start, jobs):
+    executor, runner = start(1)
+    for job in jobs[-AHEAD:]:
+        executor.build(job, alone=False)
+    with runner._admitted(jobs[0], jobs[1:4]):
+        started = [job for job, _ in runner._workers.values()]
+    assert started == [*jobs[-AHEAD:], *jobs[: 1 + AHEAD]]
+
+
+def test_a_job_that_is_built_late_takes_no_place_from_those_that_wait(start, jobs):
+    executor, runner = start(1)
+    runner._waiting[id(jobs[0])] = jobs[0]
+    executor.build(jobs[1], alone=False)
+    assert not runner._workers
