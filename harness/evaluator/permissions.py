@@ -68,7 +68,9 @@ class Permissions:
         inside = {folder for folder in one_a_folder if is_below(folder, self._software)}
         readable = installed.without(self._software, self._private | inside) | self._extra
         for folder in self._searched:
-            readable |= contents(folder, follow_links=True, others=others)
+            # Packages that pip has put there are granted already, and may have thousands of files.
+            packages = [Path(each) for each in self._software if os.path.dirname(each) == folder]
+            readable |= contents(folder, follow_links=True, others=[*others, *packages])
         for file in one_a_folder.values():
             readable |= beside(file, others)
         return readable

@@ -14,7 +14,9 @@ from types import SimpleNamespace
 import pytest
 from scenarios import DEVICES, REFERENCE, run, torch_candidate, triton_candidate, write_problem
 
+from harness.core.settings import Settings
 from harness.evaluator.access import beside
+from harness.evaluator.session import Session
 from harness.system import landlock, limits
 
 pytestmark = pytest.mark.skipif(landlock.abi() < landlock.OLDEST_ABI, reason="this kernel has no Landlock")
@@ -311,6 +313,16 @@ def test_a_file_in_the_home_folder_does_not_open_all_of_it(tmp_path, monkeypatch
     monkeypatch.setenv("HOME", str(tmp_path))
     files = [write(tmp_path / name) for name in ("helper.py", "package/__init__.py", "Documents/taxes.pdf")]
     assert list(map(beside(tmp_path / "mine.py").allows, files)) == [True, True, False]
+
+
+def test_packages_on_the_module_path_are_granted_without_a_walk_through_them(tmp_path, monkeypatch):
+    files = [write(tmp_path / name) for name in ("mine/helper.py", "package/deep/module.py")]
+    write(tmp_path / "package-1.dist-info/RECORD", "package/deep/module.py,,\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Session(Settings(device="cpu"), use_daemon=False) as session:
+        readable = session.permissions.system
+    assert all(map(readable.allows, files))
+    assert [str(file.parent) in readable.listed for file in files] == [True, False]
 
 
 def test_a_process_that_ends_while_it_is_measured_is_no_fault(monkeypatch):
