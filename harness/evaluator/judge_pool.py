@@ -12,7 +12,7 @@ from harness.evaluator.session import Session
 from harness.evaluator.worker import Worker
 from harness.system.processes import Child
 
-Key = tuple[Path, str]
+Key = tuple[Path, str, bool]
 
 
 class JudgePool:
@@ -110,4 +110,4 @@ class JudgePool:
 
 
 def _key(problem: Problem) -> Key:
-    return problem.reference, problem.content_hash
+    return problem.reference, problem.content_hash, problem.settings.timing

@@ -24,7 +24,7 @@ class JudgeProcess:
         self._problem = problem
         readable = self._readable()
         self._granted = identify(readable)
-        self.child, end = session.start_judge(device, readable)
+        self.child, end = session.start_judge(device, readable, bool(problem and problem.settings.timing))
         self.channel = Channel(end)
         self.reads = ReadLog(self.child, readable, session)
         self.is_open = True

@@ -212,8 +212,10 @@ class Session:
     def _torch(self) -> dict[str, Any]:
         return dict(self._server.facts())
 
-    def start_judge(self, device: str, readable: Readable) -> tuple[Child, socket.socket]:
+    def start_judge(self, device: str, readable: Readable, times: bool) -> tuple[Child, socket.socket]:
         env = self._device_environment(device) | languages.cache_environment(None)
+        if not times:  # a context with one queue is made in half the time, but its streams cannot overlap
+            env["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if self.settings.confine_judge and (sandbox := self.confiner.sandbox(user_of(device, None))):
             sandbox = replace(sandbox, readable=readable, limits=self._limits(for_judge=True))
             return self._server.call(_JUDGE, env, sandbox=sandbox)
