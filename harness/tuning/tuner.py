@@ -160,7 +160,7 @@ class Tuner:
         rows = dict(self.standings.rows.get(name, {}))
         if len(rows) == len(self.standings.cases):
             return None
-        job = self._job(point, set(self.standings.cases) - rows.keys(), short=bool(self.budget_s))
+        job = self._job(point, set(self.standings.cases) - rows.keys(), short=True)
         return _Trial(point, job, rows)
 
     def _confirm(self, evaluator: Evaluator, view: View) -> None:
