@@ -47,7 +47,9 @@ def outcome(problem: Problem, device: str, most_elements: float) -> tuple[str, s
         reference = Reference(Setup.of(job.setup(case, device)), problem.settings, 0)
         require_soundness(reference.expect(Trial(problem.settings.seed)), reference)
     except Finding as finding:
-        return "needs a GPU" if finding.status is Status.SKIPPED else "failed", finding.message
+        if finding.status is not Status.SKIPPED:
+            return "failed", finding.message
+        return "needs a GPU" if finding.reason == "no_gpu" else "needs another GPU", finding.message
     return "ran", ""
 
 

@@ -12,10 +12,12 @@ from scenarios import DEVICES, kernelgauge
 
 from harness.core.definitions import Tensor, Tolerance
 from harness.core.errors import UsageError
+from harness.core.result import Finding
 from harness.formats.files import read_code
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
 from harness.runtime.sets import conduct, rules
+from harness.runtime.sets.convention import run_reference
 from harness.runtime.sets.draws import draw
 
 TASK = """\
@@ -524,3 +526,16 @@ def test_sol_execbench_allows_new_threads_only_in_the_first_call():
             call()
     finally:
         done.set()
+
+
+@pytest.mark.parametrize(
+    ("words", "raised"),
+    [("CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasLtMatmul`", Finding), ("sizes differ", RuntimeError)],
+)
+def test_only_a_reference_that_the_gpu_cannot_run_is_skipped_there(words, raised):
+    def reference():
+        raise RuntimeError(words)
+
+    with pytest.raises(raised, match=words) as caught:
+        run_reference(reference, "cuda")
+    assert raised is RuntimeError or (caught.value.status, caught.value.reason) == ("skipped", "unmet_need")

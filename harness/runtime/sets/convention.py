@@ -1,5 +1,6 @@
 """How a set calls its functions."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 from harness.core.result import Finding, Status
 
 Function = Callable[..., Any]
+
+# What cuBLAS, cuDNN and torch say to a format such as NVFP4 on a GPU that lacks it.
+_UNSUPPORTED = re.compile("_STATUS_(NOT_SUPPORTED|ARCH_MISMATCH)|compute capability|no kernel image")
 
 
 class Convention:
@@ -28,11 +32,14 @@ class SetModel(torch.nn.Module):
 
 
 def run_reference(function: Function, device: str, *arguments: Any) -> Any:
-    """These sets are written for a GPU, so what torch refuses on the CPU is not known to be their fault."""
+    """These sets are written for one GPU, so what torch refuses elsewhere is not known to be their fault."""
     try:
         return function(*arguments)
     except (RuntimeError, AssertionError, ValueError) as error:
         if device != "cpu":
-            raise
+            if not _UNSUPPORTED.search(str(error)):
+                raise
+            message = f"its reference needs another GPU, or other libraries for this one: {error}"
+            raise Finding(Status.SKIPPED, "unmet_need", message, phase="reference") from error
         message = f"its reference may need a GPU, and none is in use; without: {error}"
         raise Finding(Status.SKIPPED, "no_gpu", message, phase="reference") from error
