@@ -31,7 +31,7 @@ from _common import (
 
 from harness.system import daemon
 
-_CUDA = '''\
+CUDA = '''\
 import torch
 from torch.utils.cpp_extension import load_inline
 
@@ -78,7 +78,7 @@ class ModelNew(torch.nn.Module):
         KERNEL[(triton.cdiv(x.numel(), 4096),)](x, out, x.numel(), BLOCK=4096)
         return out
 """
-_SOURCES = {"cuda": _CUDA, "triton": _TRITON}
+_SOURCES = {"cuda": CUDA, "triton": _TRITON}
 _SIDES = {"daemon": [], "no_daemon": ["--no-daemon"]}
 
 

@@ -73,16 +73,18 @@ def main() -> int:
     parser.add_argument("--solutions", type=Path, help="a folder of JSON solutions, in place of those beside")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--cases", type=int, help="only this many of each problem's, the smallest")
+    parser.add_argument("--largest", action="store_true", help="take those cases from the other end")
     parser.add_argument("--config", type=Path, help="kernelgauge's settings")
     parser.add_argument(
         "--own-harness", metavar="PYTHON", help="the path of an interpreter that has the set's harness"
     )
     args = parser.parse_args()
     work, deadline = begin(args)
+    del os.environ["KERNELGAUGE_NO_DAEMON"]  # no command is timed here
     rows: dict[Path, list[Row]] = {}
     for problem, files in to_judge(args.folder, args.solutions):
         runnable = [case for case in problem.cases if not case.unmet] or problem.cases[:1]
-        cases: list[Case] = sorted(runnable, key=size)[: args.cases]
+        cases: list[Case] = sorted(runnable, key=size, reverse=args.largest)[: args.cases]
         options = [f"--device={args.device}", *(f"--case={case.name}" for case in cases)]
         options += [f"--config={args.config.resolve()}"] if args.config else []
         run = work / problem.name
