@@ -1,9 +1,10 @@
-"""Takes a Llama-style decoder through capture, two solutions, tune and apply.
+"""Takes a Llama-style decoder through capture, solutions, tune and apply.
 
     python examples/llama/optimize.py WORKSPACE [--small] [--no-compile]
 
 It needs `transformers`. The weights are random, so nothing is downloaded. On a GPU the model has the layers
-of Llama 3.2 1B in bfloat16, and the solutions are in Triton. On the CPU it is smaller, and they are in C++.
+of Llama 3.2 1B in bfloat16, and its norms, MLPs and attention get solutions in Triton. On the CPU it is
+smaller, and the first two get solutions in C++.
 """
 
 import argparse
@@ -99,7 +100,7 @@ def main() -> None:
     shutil.copytree(SOLUTIONS, root / "solutions", ignore=others)
     options = ["--root", root, "--device", device]
     kernelgauge("tune", *TUNING[device], "--write", *options)
-    kernelgauge("run", "llama_rms_norm", "llama_mlp", *options)
+    kernelgauge("run", *options)
 
     print()
     applied = harness.apply(model, root, min_speedup=0 if args.small else 1)

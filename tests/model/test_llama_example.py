@@ -24,10 +24,12 @@ def test_the_decoder_goes_from_capture_to_apply(tmp_path, device):
         timeout=PATIENCE_S,
     )
     assert done.returncode == 0, done.stdout + done.stderr  # it compares the logits
-    assert "7 calls ran a solution" in done.stdout  # five norms and two MLPs
+    calls = 7 if device == "cpu" else 9  # five norms, two MLPs, and on a GPU the attention of two layers
+    assert f"{calls} calls ran a solution" in done.stdout
     assert len(list(root.glob("solutions/llama_rms_norm/*_tuned.py"))) == 1
 
     if device == "cpu":  # the GPU's solutions are checked in Triton's interpreter
         shutil.copytree(EXAMPLE / "solutions", root / "solutions", dirs_exist_ok=True)
-        checked = run(root, "llama_rms_norm/triton_row", "llama_mlp/triton_gate", "--device", "cpu")
-        assert checked.statuses == {"triton_row": "pass", "triton_gate": "pass"}
+        files = sorted(EXAMPLE.glob("solutions/*/triton_*.py"))
+        checked = run(root, *(f"{file.parent.name}/{file.stem}" for file in files), "--device", "cpu")
+        assert checked.statuses == dict.fromkeys(["triton_row", "triton_gate", "triton_rotary"], "pass")
