@@ -60,9 +60,9 @@ class LocalRunner:
                 return
             if self._gpu and id(job) not in self._workers and self._is_to_come(job):
                 assign_kernel_folder(job, self._session)
-                self._workers[id(job)] = job, Worker(self._session, job, "cuda")
-                if not job.candidate.problem.is_script:
+                if not job.candidate.problem.is_script:  # first, since it has more to load while it waits
                     self._judges.expect(job.candidate.problem)
+                self._workers[id(job)] = job, Worker(self._session, job, "cuda")
 
     def release(self, job: Job) -> None:
         if worker := self._take_worker(job):
