@@ -10,19 +10,13 @@ from torch import nn
 
 
 @triton.jit
-def rounded_product(values, factors):
-    """PyTorch rounds each product, and a sharp softmax would magnify the difference."""
-    return (values.to(tl.float32) * factors.to(tl.float32)).to(values.dtype).to(tl.float32)
-
-
-@triton.jit
 def rotate_heads(heads, cos, sin, COUNT: tl.constexpr, DIM: tl.constexpr):
     low = tl.arange(0, DIM // 2)[None, :]
     high = low + DIM // 2
     head = heads + tl.arange(0, COUNT)[:, None] * DIM
     x, y = tl.load(head + low), tl.load(head + high)
-    tl.store(head + low, rounded_product(x, tl.load(cos + low)) - rounded_product(y, tl.load(sin + low)))
-    tl.store(head + high, rounded_product(y, tl.load(cos + high)) + rounded_product(x, tl.load(sin + high)))
+    tl.store(head + low, x * tl.load(cos + low) - y * tl.load(sin + low))
+    tl.store(head + high, y * tl.load(cos + high) + x * tl.load(sin + high))
 
 
 @triton.jit
@@ -44,9 +38,9 @@ class ModelNew(nn.Module):
             F.linear(x, weight).contiguous().view(batch, length, -1, dim)
             for weight in (self.query, self.key, self.value)
         )
-        rotate[(batch * length,)](
-            q, k, cos.contiguous(), sin.contiguous(), length, q.shape[2], k.shape[2], dim
-        )
+        angles, sizes = (cos.contiguous(), sin.contiguous()), (length, q.shape[2], k.shape[2], dim)
+        # Each product is rounded as in PyTorch, since the softmax would magnify a difference.
+        rotate[(batch * length,)](q, k, *angles, *sizes, enable_fp_fusion=False)
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return F.linear(mixed.transpose(1, 2).reshape(batch, length, -1), self.output), None
