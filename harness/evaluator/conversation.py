@@ -44,6 +44,7 @@ class Conversation:
     worker: Worker | None
     pool: JudgePool
     share: Share
+    asked: float  # by time.monotonic
 
     def hold(self, request: JudgeCase, before_blame: Callable[[], None]) -> Verdict:
         """Raises Finding if the judge dies or stalls, unless `before_blame` raises first."""
@@ -102,7 +103,8 @@ class Conversation:
             case Quiet():
                 self.share.end_quiet()
             case KeepAlone():
-                return Answer(not self.share.keep_alone())
+                is_alone = self.share.keep_alone()
+                return Answer(not is_alone or (message.from_start and self.share.had_company(self.asked)))
             case Pause() if self.worker:
                 self.worker.pause(message.paused)
             case NeedsBuild() if self.worker:

@@ -24,7 +24,7 @@ _LIVE_COPIES, _KEPT_COPIES = 5, 25  # of a call's tensors: those at work, and th
 _UNKNOWN_PART = 0.25
 _WEIGHING_S = 10
 _REMEMBERED = 4096
-# Such code may choose its kernels by timing them where a worker cannot notice, so nothing may run beside it.
+# Such code may choose its kernels by timing them where a worker cannot notice, and badly beside other jobs.
 _TIMES_ITSELF = re.compile(
     r"cudnn\.benchmark\s*=\s*[^F\s]|benchmark\s*=\s*True|cudnnFind|utils\.benchmark|torch\.Event"
     r"|[eE]ventElapsedTime|get_elapsed_time|event_elapsed_time|globaltimer|clock64"
@@ -48,11 +48,7 @@ class Footprints:
         problem = job.candidate.problem
         is_usual = job.purpose == "judge" and not (problem.is_script or problem.settings.sanitize)
         reference = _text_of(problem)
-        if (
-            not is_usual
-            or _TUNES.search(reference)
-            or any(map(_TIMES_ITSELF.search, [reference, *_code_of(job)]))
-        ):
+        if not is_usual or _TUNES.search(reference) or _TIMES_ITSELF.search(reference):
             return math.inf
         key = digest(problem.content_hash, [asdict(job.setup(case, "meta")) for case in job.cases])
         with self._changing:
@@ -65,7 +61,7 @@ class Footprints:
         return found[0]
 
     def _weigh(self, job: Job) -> float:
-        stand_in = replace(job, builds=[], log=[], workers=[], kernel_folder=None)
+        stand_in = replace(job, builds=[], log=[], workers=[], kernel_folder=None, inductor_folder=None)
         part = 0.0
         with contextlib.closing(Worker(self._session, stand_in, "meta")) as worker:
             try:
@@ -81,6 +77,10 @@ class Footprints:
     def _part(self, peak_bytes: int) -> float:
         kept = min(_KEPT_COPIES * peak_bytes, KEPT_SHARE_OF_MEMORY * self._memory_bytes)
         return (_CONTEXT_BYTES + kept + _LIVE_COPIES * peak_bytes) / (_USABLE_SHARE * self._memory_bytes)
+
+
+def may_time_itself(job: Job) -> bool:
+    return any(map(_TIMES_ITSELF.search, _code_of(job)))
 
 
 def _code_of(job: Job) -> Iterator[str]:

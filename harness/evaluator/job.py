@@ -22,6 +22,7 @@ from harness.protocol.judge import Attempt, Purpose, Verdict
 from harness.protocol.worker import CaseSetup, Load
 from harness.system.processes import Child
 from harness.system.readable import Readable
+from harness.system.seals import remove
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Job:
     imports: frozenset[str] = frozenset()  # by its syntax, so they decide only what is made ready for it
     warning: str | None = None
     kernel_folder: Path | None = None
+    inductor_folder: Path | None = None  # while it is judged, so that only its first worker compiles
     languages: list[str] | None = None  # that it imported when it ran
     device: str = "cpu"
     interpreted: bool = False
@@ -95,6 +97,11 @@ class Job:
             "source_hash": self.source_hash,
             "problem_hash": candidate.problem.content_hash,
         }
+
+    def drop_inductor_folder(self) -> None:
+        folder, self.inductor_folder = self.inductor_folder, None
+        if folder:
+            remove(folder)
 
     def needs_absent_gpu(self, session: Session) -> bool:
         return not session.gpu and any(build.kind == "cuda" for build in self.builds)

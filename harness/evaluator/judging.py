@@ -12,6 +12,7 @@ from harness.core.result import Finding, Status
 from harness.evaluator import ncu
 from harness.evaluator.building import without_gpu
 from harness.evaluator.conversation import Conversation
+from harness.evaluator.footprints import may_time_itself
 from harness.evaluator.job import Job
 from harness.evaluator.judge_pool import JudgePool
 from harness.evaluator.judge_process import JudgeProcess
@@ -264,6 +265,7 @@ class Judge:
             is_baseline=job.candidate.role == "baseline",
             left_out=self._pool.left_out.get((problem.content_hash, case.name), []),
             attempt=attempt,
+            may_time_itself=may_time_itself(job),
         )
         verdict = self._converse(job, request, worker)
         if verdict.log and worker:
@@ -289,7 +291,7 @@ class Judge:
         judge, asked = self._running(job.candidate.problem), time.monotonic()
         if not self._share.had_company(asked):
             self._pool.end_used()
-        conversation = Conversation(job, judge, worker, self._pool, self._share)
+        conversation = Conversation(job, judge, worker, self._pool, self._share, asked)
         verdict = conversation.hold(request, partial(self._try_again_alone_after, asked))
         if verdict.was_crowded or verdict.fields.get("reason") in _LACKS_OF_MEMORY:
             is_late = verdict.fields.get("status") == Status.TIMEOUT

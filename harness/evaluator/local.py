@@ -67,6 +67,7 @@ class LocalRunner:
     def release(self, job: Job) -> None:
         if worker := self._take_worker(job):
             worker.close()
+        job.drop_inductor_folder()
 
     def judge(self, job: Job, upcoming: Sequence[Job]) -> Iterator[Outcome]:
         with contextlib.suppress(Withdrawn), self._lock(), self._admitted(job, upcoming) as share:
@@ -114,6 +115,7 @@ class LocalRunner:
             with self._forking:
                 self._waiting.pop(id(job), None)
                 self._judged.pop(id(job), None)
+            self.release(job)
 
     def _expect_next(self, upcoming: Sequence[Job]) -> None:
         """Whatever else has been started, or a job far down the queue would keep the next ones cold."""

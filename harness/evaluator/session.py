@@ -42,6 +42,7 @@ from harness.system.toolchain import NO_CXX, NO_NVCC, find_sanitizer, find_toolc
 
 READY_TIMEOUT_S = 120
 _JUDGE, _WORKER = "harness.judge.main:serve", "harness.worker.main:serve"
+_INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _DEFAULT_CAPABILITY = (9, 0)  # what a machine with no GPU compiles for
 
 
@@ -228,6 +229,7 @@ class Session:
         kernel_folder: Path | None = None,
         wrapper: Wrapper | None = None,
         parts: tuple[str, ...] | None = None,
+        inductor_folder: Path | None = None,
     ) -> Started:
         """Forks a worker, confined by the run's parts unless `parts` names others."""
         self._last_readable = readable
@@ -239,13 +241,15 @@ class Session:
                 return spare
             self._drop_spare()
         env = self._device_environment(device) | languages.cache_environment(kernel_folder)
+        if inductor_folder and (self.settings.confine or _INDUCTOR_CACHE not in os.environ):
+            env[_INDUCTOR_CACHE] = str(inductor_folder)
         inbox = Path(tempfile.mkdtemp(dir=self._inboxes))
         if sandbox := self.confiner.sandbox(user_of(device, wrapper)):
             sandbox = replace(
                 sandbox,
                 parts=sandbox.parts if parts is None else parts,
                 readable=readable | Readable(installed=(os.path.realpath(inbox),)),
-                writable=(os.path.realpath(kernel_folder),) if kernel_folder else (),
+                writable=tuple(os.path.realpath(each) for each in (kernel_folder, inductor_folder) if each),
             )
         child, end = self._server.call(_WORKER, env, 10 if device == "meta" else 0, sandbox, wrapper)
         child.temporary.append(inbox)

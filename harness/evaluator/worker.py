@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from harness.core.errors import MachineError
 from harness.core.reads import merge
@@ -39,7 +41,15 @@ class Worker:
     def _start(self) -> None:
         session, job = self._session, self._job
         self._readable = session.permissions.of_candidate(job.candidate, job.others, job.root)
-        started = session.start_worker(self._device, self._readable, job.kernel_folder, self._wrapper)
+        if self._device != "meta" and not job.inductor_folder:
+            job.inductor_folder = Path(tempfile.mkdtemp(dir=session.scratch))
+        started = session.start_worker(
+            self._device,
+            self._readable,
+            job.kernel_folder,
+            self._wrapper,
+            inductor_folder=job.inductor_folder,
+        )
         self.child, self._socket, self._inbox = started
         self._reads = ReadLog(self.child, self._readable, session)
         self.channel = Channel(self._socket)

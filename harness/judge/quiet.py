@@ -23,8 +23,8 @@ class DeviceQuiet:
         self._on_gpu = on_gpu
         self._holders = 0
 
-    def keep_alone(self) -> None:
-        if self._ask(KeepAlone()):
+    def keep_alone(self, from_start: bool = False) -> None:
+        if self._ask(KeepAlone(from_start)):
             raise Crowded
 
     def is_gpu_busy(self) -> bool:

@@ -29,6 +29,7 @@ class Row:
         self.attempt = request.attempt
         self.formulas = request.formulas
         self.interpreted = request.interpreted
+        self.may_time_itself = request.may_time_itself
         self.is_baseline = request.is_baseline
         self.wants_profile = request.purpose == "profile" and request.setup.device == "cuda"
         self.last_trial = own_trials(self.settings)[-1]  # stays at hand, however large

@@ -56,6 +56,7 @@ class JudgeCase(Message):
     is_baseline: bool
     left_out: list[str]  # stresses on which the reference ends the judge's CUDA context
     attempt: Attempt
+    may_time_itself: bool  # then only a worker that has always been alone on the device is timed
 
 
 class CheckHealth(Message):
@@ -86,6 +87,8 @@ class Quiet(Message):
 
 class KeepAlone(Message):
     """`yes` if other jobs are on the device. If none is, none is admitted until this one has ended."""
+
+    from_start: bool = False  # `yes` also if one has been there since this verdict was asked for
 
 
 class IsStranger(Message):

@@ -36,7 +36,7 @@ class WorkerLink:
         self.was_hindered = False  # by something that other jobs on the device may have caused
         self.has_timed_out = False
         self.quiet: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        self.keep_alone: Callable[[], None] = lambda: None
+        self.keep_alone: Callable[..., None] = lambda from_start=False: None
         self._channel = channel
         self._self_timing = contextlib.ExitStack()
         self.stopped_s = 0.0

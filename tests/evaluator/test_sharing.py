@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import re
 import tempfile
 import threading
 import time
@@ -13,7 +15,7 @@ from scenarios import FIVE, REFERENCE, run, torch_candidate, triton_candidate, w
 from harness.core.settings import Settings
 from harness.evaluator import sharing
 from harness.evaluator.building import prepare
-from harness.evaluator.footprints import Footprints
+from harness.evaluator.footprints import Footprints, may_time_itself
 from harness.evaluator.job import read_job
 from harness.evaluator.local import LocalRunner
 from harness.evaluator.session import Session
@@ -320,7 +322,7 @@ def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("helper", "is_alone"),
+    ("helper", "times_itself"),
     [
         ("import time\nnow = time.perf_counter", True),
         ("import time as t\nstarted = t.time()", True),
@@ -329,9 +331,30 @@ def test_a_problem_is_weighed_by_what_its_reference_holds_at_once(session, tmp_p
         ("import time\npause = time.sleep", False),
     ],
 )
-def test_a_solution_that_may_choose_its_kernels_by_another_clock_runs_alone(
-    session, tmp_path, helper, is_alone
-):
+def test_a_solution_may_choose_its_kernels_by_another_clock(tmp_path, helper, times_itself):
     write_problem(tmp_path, {"mine": "import _clock\n" + torch_candidate("x + 1"), "_clock": helper})
     (candidate,) = Workspace(tmp_path, {}, {}).select([])
-    assert (Footprints(session, 80 * 2**30).part_for(read_job(candidate)) == math.inf) == is_alone
+    assert may_time_itself(read_job(candidate)) == times_itself
+
+
+def test_such_a_solution_starts_again_alone_only_if_it_is_right_and_had_company(session, tmp_path):
+    clock = """
+import os, tempfile
+from time import perf_counter
+if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):
+    print("Inductor finds", len(os.listdir(folder)), "in", folder, flush=True)
+    tempfile.mkstemp(dir=folder)
+"""
+    sources = {
+        "right": torch_candidate("x + 1") + clock,
+        "wrong": torch_candidate("x + 2") + clock,
+        "slow": torch_candidate("x + 2 + (__import__('time').sleep(0.5) or 0)"),
+    }
+    outcomes = judged_together(session, built(session, tmp_path, sources))
+    assert [name for name, each in outcomes.items() if "again alone" in each.log] == ["right"]
+    assert list(outcomes)[-1] == "right" and outcomes["right"].result.time_us
+    counts, folders = zip(*re.findall(r"Inductor finds (\d+) in (.*)", outcomes["right"].log), strict=True)
+    assert counts == ("0", "1") and not any(map(os.path.exists, folders))  # so it compiles only once
+
+    (lone,) = judged_together(session, built(session, tmp_path / "lone", {"a": sources["right"]})).values()
+    assert lone.result.time_us and "again alone" not in lone.log

@@ -12,6 +12,8 @@ def is_right_when_timed(row: Row) -> Finding | None:
         row.fields["reason"] = "interpreted"
         row.notes.append("checked in an interpreter, not timed; still to be tried on a GPU")
     elif row.settings.timing:
+        if row.may_time_itself:
+            row.exchange.link.keep_alone(from_start=True)
         row.exchange.link.allow(row.settings.timeout)
         twins = row.buffer_twins if row.settings.protocol == "strict" else {}
         with row.exchange.link.quiet(), contextlib.ExitStack() as exits:
