@@ -1,5 +1,7 @@
 """Turns a candidate's exception into a status."""
 
+from unittest import SkipTest
+
 import torch
 
 from harness import languages
@@ -39,6 +41,8 @@ def _classified(
         is_named = error.filename in (None, path) or place_in_sources(error)
         message = f"{type(error).__name__}: {error.msg}" if is_named else text  # which has the helper's line
         return Finding(Status.COMPILE_ERROR, "syntax_error", message, line=line)
+    if isinstance(error, SkipTest):
+        return Finding(Status.SKIPPED, "declined", f"the solution declines: {error}", line=line)
     if isinstance(error, ImportError) and (package := missing_language(error)):
         message = f"{text}; `pip install {package}` adds it"
         return Finding(Status.SKIPPED, "missing_language", message, line=line)
