@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from harness.judge.tolerance import Bounds
+from harness.judge.tolerance import BITS, Bounds
 
 _CHUNK = 2**25
 
@@ -16,6 +16,17 @@ def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     for pieces in zip(*(tensor.reshape(-1).split(_CHUNK) for tensor in tensors), strict=True):
         if pieces[0].numel():
             yield tuple(piece.to(wide) if floats else piece for piece in pieces)
+
+
+def marked_rows(
+    mask: torch.Tensor, *floats: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
+    """In pieces, the rows along the last axis in which `mask` marks anything, widened as `chunks` does."""
+    wide = torch.float64 if any(tensor.dtype is torch.float64 for tensor in floats) else torch.float32
+    mask, *rows = (tensor.reshape(-1, mask.shape[-1]) for tensor in (mask, *floats))
+    for chosen in mask.any(1).nonzero()[:, 0].split(max(_CHUNK // 4 // mask.shape[1], 1)):
+        picked = [each.view(BITS[each.itemsize])[chosen].view(each.dtype).to(wide) for each in rows]
+        yield mask[chosen], picked
 
 
 def same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -11,7 +11,14 @@ from harness.core.result import PRECISION_HINT, TIES_HINT, Finding, Status
 from harness.core.settings import Precision, Settings
 from harness.core.text import printable
 from harness.judge import codes, own_check, precision
-from harness.judge.closeness import count, count_not_finite, error_if_close, largest_error, outside
+from harness.judge.closeness import (
+    count,
+    count_not_finite,
+    error_if_close,
+    largest_error,
+    marked_rows,
+    outside,
+)
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.ties import lies_on_ties, only_ties
@@ -25,6 +32,7 @@ _MAX_ALLOWANCE_SHARE = 0.05
 _NOISE_ERROR_FACTOR = 30
 _BOUNDARY_FACTOR = 10
 _FEW_ELEMENTS = 32
+_OUTLIER = 10  # times a row's median deviation
 # A stress looks for wrong logic. With no margin, a kernel that rounds just within bounds fails one by luck.
 _STRESS_MARGIN = 2
 _ROUNDING_SHARE = 0.25  # of the largest value; no rounding errs more
@@ -176,6 +184,11 @@ def _check_elements(
     wrong &= outside(actual, truth, bounds)
     if not wrong.any():
         return error
+    is_capped = _REFERENCE_ERROR_FACTOR * own_error > allowance
+    if is_capped and settings.atol is None and expected.is_floating_point():
+        plain = bounds_for(expected.dtype, scale, settings, margin=margin)
+        if _is_right_by_row(actual, expected, truth, wrong, plain):
+            return error
     if expectation.trial.stress and count_not_finite([actual]) <= count_not_finite([expected]):
         rounding = _REFERENCE_ERROR_FACTOR * own_error
         far_off = rounding > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
@@ -201,12 +214,36 @@ def _check_elements(
     raise incorrect("values", "; ".join(hints), max_abs_error=error)
 
 
+def _is_right_by_row(
+    actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, wrong: torch.Tensor, bounds: Bounds
+) -> bool:
+    """Gives each row its own allowance and cap, since a row of large values has large rounding errors.
+
+    Outliers, such as a mask's fill value, raise neither.
+    """
+    if truth.dim() < 2:
+        return False
+    for mask, (got, theirs, exact) in marked_rows(wrong, actual, expected, truth):
+        deviation = (exact - _medians(exact)).abs_()
+        spread, own = _medians(deviation), (theirs - exact).abs_()
+        own = own.where(own.isfinite() & (deviation <= _OUTLIER * spread), 0).amax(1, keepdim=True)
+        allowance = torch.minimum(_REFERENCE_ERROR_FACTOR * own, _MAX_ALLOWANCE_SHARE * spread)
+        error, limit = (got - exact).abs_(), bounds.atol + bounds.rtol * exact.abs() + allowance
+        if not (error.isfinite() & (error <= limit))[mask].all():
+            return False
+    return True
+
+
+def _medians(rows: torch.Tensor) -> torch.Tensor:
+    """On a GPU, torch.median refuses once a reference has asked for deterministic algorithms."""
+    return rows.sort(1).values[:, (rows.shape[1] - 1) // 2, None]
+
+
 def surely_wrong(path: str, actual: torch.Tensor, expectation: Expectation, reference: Reference) -> bool:
     """A verdict from a sample, for answers so far off that the truth need not be computed."""
     expected = sample(as_real(expectation.values[path]))
-    bounds = bounds_for(
-        expected.dtype, expectation.scale(path), reference.settings, 2 * _allowance_cap(expected)
-    )
+    cap = max(_allowance_cap(expected), _MAX_ALLOWANCE_SHARE * _peak(expected))  # of the largest row too
+    bounds = bounds_for(expected.dtype, expectation.scale(path), reference.settings, 2 * cap)
     return bool(outside(sample(actual), expected, bounds).any())
 
 

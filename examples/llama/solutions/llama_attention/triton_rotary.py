@@ -39,7 +39,7 @@ class ModelNew(nn.Module):
             for weight in (self.query, self.key, self.value)
         )
         angles, sizes = (cos.contiguous(), sin.contiguous()), (length, q.shape[2], k.shape[2], dim)
-        # Each product is rounded as in PyTorch, since the softmax would magnify a difference.
+        # With no fused multiply-add, the result is PyTorch's to the last bit.
         rotate[(batch * length,)](q, k, *angles, *sizes, enable_fp_fusion=False)
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
