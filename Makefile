@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/python run.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/installed
 	$(BIN)/python -m pytest -n auto --dist loadfile -m "not slow" $(ARGS)

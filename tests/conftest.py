@@ -54,6 +54,9 @@ def pytest_xdist_auto_num_workers() -> int:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Files with slow tests go first, or one of them would run alone at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
     for item in items:
         for marker in ("browser", "gpu", "nvcc"):
             if item.get_closest_marker(marker) and (reason := _lacking(marker)):
