@@ -69,7 +69,8 @@ class Permissions:
         readable = installed.without(self._software, self._private | inside) | self._extra
         for folder in self._searched:
             # Packages that pip has put there are granted already, and may have thousands of files.
-            packages = [Path(each) for each in self._software if os.path.dirname(each) == folder]
+            there = (Path(each) for each in self._software if os.path.dirname(each) == folder)
+            packages = [each for each in there if not (each / "__init__.py").is_symlink()]
             readable |= contents(folder, follow_links=True, others=[*others, *packages])
         for file in one_a_folder.values():
             readable |= beside(file, others)

@@ -178,9 +178,11 @@ class Worker:
                 self._job.log.append(output)
 
     def _keep_kernel_cache(self) -> None:
-        if not (folder := self._job.kernel_folder) or not self.pid:
+        if not self.pid:
             return
         if self.child.exceeded and self.child.exceeded.reason == "disk_limit":
-            remove(folder)
-            folder.mkdir(exist_ok=True)
-        self._session.cache.seal(folder)
+            for folder in filter(None, (self._job.kernel_folder, self._job.inductor_folder)):
+                remove(folder)
+                folder.mkdir(exist_ok=True)
+        if self._job.kernel_folder:
+            self._session.cache.seal(self._job.kernel_folder)

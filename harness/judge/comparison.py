@@ -32,6 +32,7 @@ _MAX_ALLOWANCE_SHARE = 0.05
 _NOISE_ERROR_FACTOR = 30
 _BOUNDARY_FACTOR = 10
 _FEW_ELEMENTS = 32
+_LONGEST_ROW = 2**22  # each is sorted whole
 _OUTLIER = 10  # times a row's median deviation
 # A stress looks for wrong logic. With no margin, a kernel that rounds just within bounds fails one by luck.
 _STRESS_MARGIN = 2
@@ -221,7 +222,7 @@ def _is_right_by_row(
 
     Outliers, such as a mask's fill value, raise neither.
     """
-    if truth.dim() < 2:
+    if truth.dim() < 2 or truth.shape[-1] > _LONGEST_ROW:
         return False
     for mask, (got, theirs, exact) in marked_rows(wrong, actual, expected, truth):
         deviation = (exact - _medians(exact)).abs_()

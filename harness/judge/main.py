@@ -62,7 +62,7 @@ _RELEASE_S = 5
 def run_checks(row: Row) -> Verdict:
     """The verdict on a row that is right on the problem's own inputs. Anything else raises Finding."""
     for check in CHECKS:
-        if finding := check(row):
+        if finding := _run(check, row):
             if not finding.status.may_be_timed:
                 raise finding
             row.fields |= finding.to_fields()
@@ -72,6 +72,16 @@ def run_checks(row: Row) -> Verdict:
     samples = row.timing.pop("samples", None)
     fields = row.timing | row.fields | {"message": message}
     return Verdict(fields, samples, row.languages, row.profile, may_be_decoy=row.may_be_decoy)
+
+
+def _run(check: Callable[[Row], Finding | None], row: Row) -> Finding | None:
+    """A candidate that has run on this machine cannot plead later that it does not, to escape a check."""
+    try:
+        return check(row)
+    except Finding as finding:
+        if finding.reason in ("declined", "missing_language") and check is not CHECKS[0]:
+            finding.status, finding.reason = Status.RUNTIME_ERROR, "exception"
+        raise
 
 
 def _check_once(row: Row, counted: bool) -> Verdict:

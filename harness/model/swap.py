@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -136,6 +137,8 @@ class Swap:
         """A placeholder shows only that the captured text changed nothing, so each other one is traced."""
         if key in self._by_text or len(self._by_text) >= _MOST_TEXTS or torch_private.is_transformed():
             return self._by_text.get(key)
+        if threading.active_count() > 1:  # a trace rewinds the whole program's random numbers
+            return None
         textless = textless_key_of(args, kwargs)
         for entry in self._with_placeholders:
             if entry.trace and entry.textless_key == textless and self._may_call(entry, inputs):

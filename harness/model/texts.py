@@ -8,6 +8,7 @@ from torch import nn
 from harness.model.trace import Trace, trace
 
 _PLACEHOLDER = "unused-text-"
+_MOST_TRIALS = 128  # what is left then counts as needed
 
 
 def with_texts(change: Callable[[str], str], node: Any) -> Any:
@@ -45,7 +46,7 @@ def trace_if_same(
     except Exception:  # the module refuses this text
         return None
     is_same = (found.inputs, found.weights, found.body) == (known.inputs, known.weights, known.body)
-    return found if is_same else None
+    return found if is_same and found.containers == known.containers else None
 
 
 def without_unused_text(
@@ -61,11 +62,13 @@ def without_unused_text(
 
     hidden: set[int] = set()
     groups = [range(len(texts))] if texts else []
-    while groups:  # by halves, since a batch can have thousands of prompts
-        group = groups.pop()
+    for _ in range(_MOST_TRIALS):  # by halves, since a batch can have thousands of prompts
+        if not groups:
+            break
+        group = groups.pop(0)
         if found := trace_if_same(known, module, forward, hiding(hidden.union(group))):
             known = found
             hidden.update(group)
         elif half := len(group) // 2:
-            groups += [group[half:], group[:half]]
+            groups += [group[:half], group[half:]]
     return known, hiding(hidden)

@@ -42,6 +42,7 @@ class Trace:
     body: tuple[str, ...]
     arguments: str  # the call's (args, kwargs), in terms of `inputs`
     used: frozenset[str]
+    containers: Any  # the types in its output, which `body` spells as plain ones
 
     @property
     def digest(self) -> str:
@@ -76,7 +77,13 @@ def trace(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dic
     body = tuple(body_lines(recorder.steps, recorder.literal(output, is_output=True)))
     if not effects.has_computed or not tensors_in(list(flatten(output).values())):
         raise NoWork("it computes nothing")
-    return Trace(recorder.inputs, recorder.weights, body, arguments, frozenset(recorder.used))
+    return Trace(recorder.inputs, recorder.weights, body, arguments, frozenset(recorder.used), _types(output))
+
+
+def _types(node: Any) -> Any:
+    if isinstance(node, list | tuple | dict):
+        return type(node), list(map(_types, node.values() if isinstance(node, dict) else node))
+    return None if isinstance(node, torch.Tensor | int) else type(node)
 
 
 def _input_names(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[str]:

@@ -28,7 +28,8 @@ _SEARCH_VARIABLES = ("PYTHONPATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PAT
 # Beside a language's own, these steer how kernels are compiled or run.
 _KERNEL_VARIABLES = (
     *("CC", "CXX", "NVCC_*", "CUDA_*", "CUDNN_*", "CUBLAS*", "NVIDIA_TF32_OVERRIDE"),
-    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_*"),
+    *("TORCH_CUDA_ARCH_LIST", "TORCHINDUCTOR_*", "TORCH_COMPILE_DISABLE"),
+    *("TORCH_ALLOW_*", "TORCH_BLAS_*", "TORCH_CUDNN_*", "TORCH_LINALG_*"),
 )
 # A scheduler sets these for each job, and torch the last when it starts CUDA. A run records its device.
 _INCIDENTAL_VARIABLES = (

@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import sys
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -212,7 +213,7 @@ class Prompted(nn.Module):
         return y.sum(1) if mode == "sum" else y.mean(1)
 
 
-def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_the_call(tmp_path):
+def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_the_call(tmp_path, monkeypatch):
     model, x = Prompted().eval(), torch.randn(4, 8)
     original = copy.deepcopy(model)
     harness.capture(model, (x, "secret"), {"mode": "mean"}, root=tmp_path, modules=Prompted)
@@ -230,6 +231,9 @@ def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_th
 
     with torch.enable_grad():
         assert not is_replaced("secret")
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    assert not is_replaced("secret")
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
     assert is_replaced("secret") and is_replaced("secret")
     assert not is_replaced("secret", "sum") and not is_replaced("secret", "sum") and not is_replaced(None)
     with torch.inference_mode():

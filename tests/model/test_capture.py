@@ -171,6 +171,16 @@ def test_only_text_that_changes_the_operations_is_written(tmp_path, mode):
     torch.testing.assert_close(model(x := inputs()[0]), Pool()(x, "a", **kwargs))
 
 
+class Wraps(nn.Module):
+    def forward(self, x, kind):
+        return torch.return_types.max((x * 2, x + 1)) if kind == "named" else (x * 2, x + 1)
+
+
+def test_text_that_chooses_the_outputs_type_is_needed(tmp_path):
+    harness.capture(Wraps(), (torch.randn(5, 8), "named"), root=tmp_path)
+    assert b"'named'" in written(tmp_path)
+
+
 def test_bytes_are_not_written(tmp_path):
     with pytest.raises(harness.UsageError, match="it takes a bytes"):
         harness.capture(Pool(), (torch.randn(5, 8), "a", "mean", b"secret"), root=tmp_path)

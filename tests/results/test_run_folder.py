@@ -155,7 +155,9 @@ def test_a_row_stands_while_its_files_are_as_they_were(tmp_path, monkeypatch):
     assert standing(tmp_path / "out", "abcde") == ""
 
 
-@pytest.mark.parametrize("name", ["TRITON_X", "CUTLASS_DIR", "NVCC_APPEND_FLAGS", "CUDA_TILE_X"])
+@pytest.mark.parametrize(
+    "name", ["TRITON_X", "CUTLASS_DIR", "NVCC_APPEND_FLAGS", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"]
+)
 def test_a_row_stands_only_with_the_same_variables_of_kernel_languages(tmp_path, monkeypatch, name):
     monkeypatch.setenv(name, "private")
     finished_run(tmp_path, row("a"), reads={"a": {}})

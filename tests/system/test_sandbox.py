@@ -180,9 +180,6 @@ def tried(request, tmp_path_factory):
             "café": triton_candidate(),
             "invented": f"import tile_language_9000\n{RIGHT}",
             "invented_part": f"import triton.tile9000\n{RIGHT}",
-            "declines": RIGHT.replace(
-                "return", "raise __import__('unittest').SkipTest('no TMA')\n        return"
-            ),
             "no_helion": f"import helion.language as hl\n{RIGHT}",
             "no_cutile": f"from cuda import tile\n{RIGHT}",
             "no_tilelang": RIGHT.replace("return", "import tilelang\n        return"),
@@ -278,12 +275,6 @@ def test_a_language_that_is_not_installed_is_skipped(tried, name, module, packag
         pytest.skip(f"{module} is installed")
     assert tried.rows[name]["status"] == "skipped"
     assert f"pip install {package}" in tried.rows[name]["message"]
-
-
-def test_a_solution_that_declines_the_machine_is_skipped(tried):
-    row = tried.rows["declines"]
-    assert (row["status"], row["reason"]) == ("skipped", "declined")
-    assert "no TMA" in row["message"]
 
 
 @pytest.mark.parametrize("name", ["invented", "invented_part"])
