@@ -16,6 +16,7 @@ _SAMPLE = 2**14
 _FEW = 32
 _PIECE = 2**25
 _LEAST_FILL = 9000  # masks fill with -1e4 or less, rounded to their dtype
+_NEAR_FILL, _FILLED_SHARE = 0.8, 0.05
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -47,6 +48,10 @@ def typical_values(tensor: torch.Tensor) -> torch.Tensor:
     if values.numel() > 2 and (peak := values.abs().max()) >= _LEAST_FILL:
         rest = values[values.abs() < peak / 100]
         if rest.numel() and 1 < (values.abs() == peak).sum() == values.numel() - rest.numel():
+            return rest
+        # A mask may be added to the values, and the others may be large too.
+        rest = values[values.abs() < _NEAR_FILL * peak]
+        if 0 < rest.numel() < (1 - _FILLED_SHARE) * values.numel() and 0 < rest.abs().median() < peak / 10:
             return rest
     return values
 

@@ -73,6 +73,20 @@ def test_the_absolute_tolerance_follows_the_outputs_unless_it_is_given():
     assert bounds_for(torch.int64, scale, given_here) == Bounds(0, 0)
 
 
+@pytest.mark.parametrize("size", [1, 300])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_mask_over_most_of_an_output_does_not_set_its_tolerance(size, is_added):
+    values = size * torch.randn(4000, generator=torch.Generator().manual_seed(0))
+    masked = torch.cat([values[:1000], is_added * values[1000:] - 1e4])
+    assert magnitude(masked) == pytest.approx(magnitude(values[:1000]), rel=0.05)
+
+
+@pytest.mark.parametrize("zeros", [0, 1000])
+def test_large_values_that_lie_close_together_are_no_mask(zeros):
+    values = 1e4 + 50 * torch.randn(4000, generator=torch.Generator().manual_seed(0))
+    assert magnitude(torch.cat([values, torch.zeros(zeros)])) == pytest.approx(1e4, rel=0.01)
+
+
 def test_inputs_keep_their_nesting_and_types():
     tensor = torch.ones(2)
     inputs = [tensor, (1, 2.5, None), {"k": [True, "text"], 3: torch.float16}]
