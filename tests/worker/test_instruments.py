@@ -21,8 +21,9 @@ from harness.languages.cuda.extensions import Extensions
 from harness.languages.cuda.torch_private import describe_torch
 from harness.protocol.builds import BuildReply
 from harness.system.toolchain import find_toolchain
-from harness.worker import cupti, gpu_kernels, kernels
+from harness.worker import cupti, gpu_kernels, kernels, origin
 from harness.worker.guards import GuardedMemory
+from harness.worker.installed_code import installed_as
 
 ROOT = Path(__file__).parents[2]
 
@@ -323,7 +324,11 @@ def test_moved_precision_switches_are_named(tmp_path: Path) -> None:
 
 
 @pytest.mark.nvcc
-def test_a_kernel_whose_launch_was_not_seen_is_looked_for_in_the_binaries(cuda_library: str) -> None:
+def test_a_kernel_whose_launch_was_not_seen_is_looked_for_in_the_binaries(cuda_library, monkeypatch):
+    binaries = origin.Binaries()  # which may hold the extensions of earlier tests, and any name in them
+    binaries.files = list(filter(installed_as, binaries.files))
+    monkeypatch.setattr(origin, "Binaries", lambda: binaries)
+
     def record(kind: int, name: bytes, nanoseconds: int) -> cupti.Activity:
         text = ctypes.create_string_buffer(name)
         fields = struct.pack("I12xQQ72xQ", kind, 1000, 1000 + nanoseconds, ctypes.addressof(text))
