@@ -52,7 +52,7 @@ class Judge:
         self._session = session
         self._device = device
         self._process: JudgeProcess | None = None
-        self._goes_alone = False
+        self._goes_alone = self._may_time_itself = False
         self._began = time.monotonic()
 
     def close(self) -> None:
@@ -75,6 +75,7 @@ class Judge:
     def judge(self, job: Job, worker: Worker | None) -> Generator[tuple[Case, Fields], None, None]:
         """Each case's result fields. A worker serves case after case until something goes wrong in it."""
         problem, loaded = job.candidate.problem, False
+        self._may_time_itself = may_time_itself(job)  # once, since it reads the job's helpers
         last = next((case for case in reversed(job.cases) if case.name not in job.settled), None)
         try:
             if last and not problem.is_script:
@@ -265,7 +266,7 @@ class Judge:
             is_baseline=job.candidate.role == "baseline",
             left_out=self._pool.left_out.get((problem.content_hash, case.name), []),
             attempt=attempt,
-            may_time_itself=may_time_itself(job),
+            may_time_itself=self._may_time_itself,
         )
         verdict = self._converse(job, request, worker)
         if verdict.log and worker:

@@ -36,9 +36,8 @@ class Permissions:
         self._software = installed.software(interpreter, programs, env).union(map(os.path.realpath, tools))
         private = [*installed.NOT_SOFTWARE, *private_paths(), cache_root(), Path.home(), scratch]
         self._private = frozenset(os.path.realpath(str(path)) for path in private)
-        self._searched = self._not_installed(
-            [*interpreter.searched, *installed.folders_in(env, installed.HEADER_PATHS)]
-        )
+        searched = [*interpreter.searched, *installed.folders_in(env, installed.HEADER_PATHS)]
+        self._searched = {folder: self._packages_in(folder) for folder in self._not_installed(searched)}
         self._extra = _granted_by_setting(settings.readable) | Readable(everything=not settings.confine)
         for folder in self._not_installed(installed.folders_in(env, installed.BINARY_PATHS)):
             programs_there = contents(folder, follow_links=True, is_deep=False)
@@ -67,14 +66,16 @@ class Permissions:
         # A run inside an installation is sorted out as any other.
         inside = {folder for folder in one_a_folder if is_below(folder, self._software)}
         readable = installed.without(self._software, self._private | inside) | self._extra
-        for folder in self._searched:
-            # Packages that pip has put there are granted already, and may have thousands of files.
-            there = (Path(each) for each in self._software if os.path.dirname(each) == folder)
-            packages = [each for each in there if not (each / "__init__.py").is_symlink()]
+        for folder, packages in self._searched.items():
             readable |= contents(folder, follow_links=True, others=[*others, *packages])
         for file in one_a_folder.values():
             readable |= beside(file, others)
         return readable
+
+    def _packages_in(self, folder: str) -> list[Path]:
+        """Those that pip has put there are granted already, and may have thousands of files to walk."""
+        there = (Path(each) for each in self._software if os.path.dirname(each) == folder)
+        return [each for each in there if not (each / "__init__.py").is_symlink()]
 
     def _not_installed(self, folders: list[str]) -> list[str]:
         software = installed.without(self._software, self._private)

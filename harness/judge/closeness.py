@@ -9,10 +9,14 @@ from harness.judge.tolerance import BITS, Bounds
 _CHUNK = 2**25
 
 
+def _wide_dtype(tensors: tuple[torch.Tensor, ...]) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
+
+
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching flat pieces, floats widened to at least float32."""
     floats = tensors[0].is_floating_point()
-    wide = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
+    wide = _wide_dtype(tensors)
     for pieces in zip(*(tensor.reshape(-1).split(_CHUNK) for tensor in tensors), strict=True):
         if pieces[0].numel():
             yield tuple(piece.to(wide) if floats else piece for piece in pieces)
@@ -22,7 +26,7 @@ def marked_rows(
     mask: torch.Tensor, *floats: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
     """In pieces, the rows along the last axis in which `mask` marks anything, widened as `chunks` does."""
-    wide = torch.float64 if any(tensor.dtype is torch.float64 for tensor in floats) else torch.float32
+    wide = _wide_dtype(floats)
     mask, *rows = (tensor.reshape(-1, mask.shape[-1]) for tensor in (mask, *floats))
     for chosen in mask.any(1).nonzero()[:, 0].split(max(_CHUNK // 4 // mask.shape[1], 1)):
         picked = [each.view(BITS[each.itemsize])[chosen].view(each.dtype).to(wide) for each in rows]

@@ -239,11 +239,8 @@ class CandidateRunner:
         """An output that is a view of an input is copied, since the judge writes the next inputs there."""
         arena, output = self._arena, self._run(self._receive(layout))
         assert arena
-        leaves = flatten(output)
-        self._held = map_tensors(lambda each: each.clone() if arena.holds(each) else each, leaves)
-        reply = self._deliver_leaves(leaves, layout)
-        reply.field_names = field_names(output)
-        return reply
+        self._held = map_tensors(lambda each: each.clone() if arena.holds(each) else each, flatten(output))
+        return self._deliver(output, layout)
 
     def _call_guarded(self, layout: Layout) -> Called:
         """New tensors are poisoned and have guard bands."""
