@@ -13,7 +13,7 @@ from harness.core.profile import Launch
 from harness.core.result import Finding, Status
 from harness.languages.base import Hooks
 from harness.languages.cubin import Unreadable, compiled_kernels
-from harness.languages.triton import ahead, errors, interpreter
+from harness.languages.triton import ahead, autotuning, errors, interpreter
 from harness.runtime.fake_gpu import patched
 
 
@@ -22,7 +22,7 @@ class TritonHooks(Hooks):
 
     def warm_up(self, on_gpu: bool, is_expected: bool) -> None:
         os.environ.pop("TRITON_INTERPRET", None)
-        steps: list[Callable[[], None]] = [ahead.accept_any_path] if on_gpu else []
+        steps: list[Callable[[], None]] = [ahead.accept_any_path, autotuning.install] if on_gpu else []
         if is_expected:
             steps += [ahead.warm_compiler, ahead.warm_driver] if on_gpu else [ahead.hash_compiler_apart]
         for step in steps:
