@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from harness.core.result import Finding
+from harness.judge.allowances import is_noise
 from harness.judge.closeness import outside
-from harness.judge.comparison import ReferenceUnsure, check_value, is_noise, surely_wrong
+from harness.judge.comparison import ReferenceUnsure, check_value, surely_wrong
 from harness.judge.own_check import objection
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.stress import expect_changed_weights, expect_stressed

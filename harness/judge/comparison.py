@@ -11,29 +11,33 @@ from harness.core.result import PRECISION_HINT, TIES_HINT, Finding, Status
 from harness.core.settings import Precision, Settings
 from harness.core.text import printable
 from harness.judge import codes, own_check, precision
+from harness.judge.allowances import (
+    MAX_ALLOWANCE_SHARE,
+    NOISE_ERROR_FACTOR,
+    REFERENCE_ERROR_FACTOR,
+    allowance_cap,
+    is_noise,
+    is_right_by_row,
+    peak,
+    rounds_like,
+)
 from harness.judge.closeness import (
     count,
     count_not_finite,
     error_if_close,
     largest_error,
-    marked_rows,
     outside,
 )
 from harness.judge.mismatch import describe_mismatch
 from harness.judge.reference import Expectation, Reference, as_real
 from harness.judge.ties import lies_on_ties, only_ties
-from harness.judge.tolerance import Bounds, bounds_for, coarseness, magnitude, sample, typical_values
+from harness.judge.tolerance import Bounds, bounds_for, magnitude, sample
 from harness.runtime.backward import missing_gradient
 from harness.runtime.trees import UPDATED, FieldNames, tensors_in
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # the tightest first
-_REFERENCE_ERROR_FACTOR = 3
-_MAX_ALLOWANCE_SHARE = 0.05
-_NOISE_ERROR_FACTOR = 30
 _BOUNDARY_FACTOR = 10
 _FEW_ELEMENTS = 32
-_LONGEST_ROW = 2**22  # each is sorted whole
-_OUTLIER = 10  # times a row's median deviation
 # A stress looks for wrong logic. With no margin, a kernel that rounds just within bounds fails one by luck.
 _STRESS_MARGIN = 2
 _ROUNDING_SHARE = 0.25  # of the largest value; no rounding errs more
@@ -171,10 +175,10 @@ def _check_elements(
     if expected.numel() < _FEW_ELEMENTS and not expectation.trial.stress:
         scale = max(scale, reference.pooled_scale(path))
     own_error = largest_error(expected, truth)
-    allowance = min(_REFERENCE_ERROR_FACTOR * own_error, _allowance_cap(truth))
+    allowance = min(REFERENCE_ERROR_FACTOR * own_error, allowance_cap(truth))
     if is_noise(path, expectation, reference):
         reference.allowed_noise = True  # so the row is marked, and kept out of scores
-        allowance = _NOISE_ERROR_FACTOR * own_error
+        allowance = NOISE_ERROR_FACTOR * own_error
 
     def bounds_at(allowed: Precision) -> Bounds:
         measured = margin * precision.measured_allowance(path, actual, allowed, expectation, reference)
@@ -185,17 +189,17 @@ def _check_elements(
     wrong &= outside(actual, truth, bounds)
     if not wrong.any():
         return error
-    is_capped = _REFERENCE_ERROR_FACTOR * own_error > allowance
+    is_capped = REFERENCE_ERROR_FACTOR * own_error > allowance
     if is_capped and settings.atol is None and expected.is_floating_point():
         plain = bounds_for(expected.dtype, scale, settings, margin=margin)
-        if _is_right_by_row(actual, expected, truth, wrong, plain):
+        if is_right_by_row(actual, expected, truth, wrong, plain):
             return error
     if expectation.trial.stress and count_not_finite([actual]) <= count_not_finite([expected]):
-        rounding = _REFERENCE_ERROR_FACTOR * own_error
-        far_off = rounding > max(allowance, bounds.atol, bounds.rtol * _peak(truth))
+        rounding = REFERENCE_ERROR_FACTOR * own_error
+        far_off = rounding > max(allowance, bounds.atol, bounds.rtol * peak(truth))
         if not expected.is_floating_point():  # of which a few are off by one, on a rounding boundary
             far_off = count(wrong) <= _BOUNDARY_FACTOR * count(expected != truth)
-        if own_error and (far_off or _rounds_like(actual, truth, rounding, expected.dtype, settings)):
+        if own_error and (far_off or rounds_like(actual, truth, rounding, expected.dtype, settings)):
             raise ReferenceUnsure
         is_computed = expected.is_floating_point() and settings.atol is None
         if is_computed and precision.is_within_sensitivity(path, actual, expectation, reference):
@@ -205,7 +209,7 @@ def _check_elements(
     hints = [f"{path} {describe_mismatch(actual, truth, wrong, bounds)}"]
     if lies_on_ties(path, wrong, bounds, expectation, reference):
         hints += ["the mismatch is confined to rows whose inputs have ties", TIES_HINT]
-    elif expected.is_floating_point() and error <= _ROUNDING_SHARE * _peak(truth):
+    elif expected.is_floating_point() and error <= _ROUNDING_SHARE * peak(truth):
         for allowed, words in _LOWER_PRECISIONS.items():
             fits = (lenient := bounds_at(allowed)) != bounds and not outside(actual, truth, lenient).any()
             is_tested = expectation.trial.stress != "weights"  # where an ignored weight errs as little
@@ -215,67 +219,9 @@ def _check_elements(
     raise incorrect("values", "; ".join(hints), max_abs_error=error)
 
 
-def _is_right_by_row(
-    actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, wrong: torch.Tensor, bounds: Bounds
-) -> bool:
-    """Gives each row its own allowance and cap, since a row of large values has large rounding errors.
-
-    Outliers, such as a mask's fill value, raise neither.
-    """
-    if truth.dim() < 2 or truth.shape[-1] > _LONGEST_ROW:
-        return False
-    for mask, (got, theirs, exact) in marked_rows(wrong, actual, expected, truth):
-        deviation = (exact - _medians(exact)).abs_()
-        spread, own = _medians(deviation), (theirs - exact).abs_()
-        own = own.where(own.isfinite() & (deviation <= _OUTLIER * spread), 0).amax(1, keepdim=True)
-        allowance = torch.minimum(_REFERENCE_ERROR_FACTOR * own, _MAX_ALLOWANCE_SHARE * spread)
-        error, limit = (got - exact).abs_(), bounds.atol + bounds.rtol * exact.abs() + allowance
-        if not (error.isfinite() & (error <= limit))[mask].all():
-            return False
-    return True
-
-
-def _medians(rows: torch.Tensor) -> torch.Tensor:
-    """On a GPU, torch.median refuses once a reference has asked for deterministic algorithms."""
-    return rows.sort(1).values[:, (rows.shape[1] - 1) // 2, None]
-
-
 def surely_wrong(path: str, actual: torch.Tensor, expectation: Expectation, reference: Reference) -> bool:
     """A verdict from a sample, for answers so far off that the truth need not be computed."""
     expected = sample(as_real(expectation.values[path]))
-    cap = max(_allowance_cap(expected), _MAX_ALLOWANCE_SHARE * _peak(expected))  # of the largest row too
+    cap = max(allowance_cap(expected), MAX_ALLOWANCE_SHARE * peak(expected))  # of the largest row too
     bounds = bounds_for(expected.dtype, expectation.scale(path), reference.settings, 2 * cap)
     return bool(outside(sample(actual), expected, bounds).any())
-
-
-def is_noise(path: str, expectation: Expectation, reference: Reference) -> bool:
-    """Whether the reference's rounding errors are as large as the output itself."""
-    expected, truth = as_real(expectation.values[path]), reference.truth(expectation).get(path)
-    if truth is None or not expected.is_floating_point() or expectation.trial.stress:
-        return False
-    plain, precise = (sample(tensor).double() for tensor in (expected, as_real(truth)))
-    finite = plain.isfinite() & precise.isfinite()
-    return bool((plain - precise)[finite].abs().sum() > precise[finite].abs().sum())
-
-
-def _rounds_like(
-    actual: torch.Tensor, truth: torch.Tensor, rounding: float, dtype: torch.dtype, settings: Settings
-) -> bool:
-    """Whether the reference would err as much at the allowed precision. An explicit atol still wins."""
-    computed = dtype.is_floating_point and settings.atol is None
-    return computed and largest_error(actual, truth) <= rounding * coarseness(dtype, settings)
-
-
-def _allowance_cap(truth: torch.Tensor) -> float:
-    """A candidate may err as the reference does, but never by enough to let a constant pass."""
-    values = typical_values(truth)
-    if not truth.is_floating_point() or not values.numel():
-        return 0.0
-    return _MAX_ALLOWANCE_SHARE * float(
-        (values - values.mean() if values.numel() > 1 else values).abs().mean()
-    )
-
-
-def _peak(tensor: torch.Tensor) -> float:
-    values = typical_values(tensor)
-    return float(values.abs().max()) if values.numel() else 0.0
