@@ -12,6 +12,7 @@ MAX_ALLOWANCE_SHARE = 0.05
 NOISE_ERROR_FACTOR = 30
 _LONGEST_ROW = 2**22  # each is sorted whole
 _OUTLIER = 10  # times a row's median deviation
+_CONSTANT_SHARE = 1 / 16  # of a row; computed values repeat by chance, but far less
 
 
 def allowance_cap(truth: torch.Tensor) -> float:
@@ -29,24 +30,42 @@ def is_right_by_row(
 ) -> bool:
     """Gives each row its own allowance and cap, since a row of large values has large rounding errors.
 
-    Outliers, such as a mask's fill value, raise neither.
+    A mask or a ReLU shrinks a row's median deviation, so what it leaves also counts as a row of its own.
     """
     if truth.dim() < 2 or truth.shape[-1] > _LONGEST_ROW:
         return False
     for mask, (got, theirs, exact) in marked_rows(wrong, actual, expected, truth):
-        deviation = (exact - _medians(exact)).abs_()
-        spread, own = _medians(deviation), (theirs - exact).abs_()
-        own = own.where(own.isfinite() & (deviation <= _OUTLIER * spread), 0).amax(1, keepdim=True)
-        allowance = torch.minimum(REFERENCE_ERROR_FACTOR * own, MAX_ALLOWANCE_SHARE * spread)
+        masked = _is_masked(exact)
+        whole = _row_allowances(theirs, exact, torch.zeros_like(masked))
+        allowance = _row_allowances(theirs, exact, masked).where(~masked, 0).fmax(whole)
         error, limit = (got - exact).abs_(), bounds.atol + bounds.rtol * exact.abs() + allowance
         if not (error.isfinite() & (error <= limit))[mask].all():
             return False
     return True
 
 
-def _medians(rows: torch.Tensor) -> torch.Tensor:
+def _is_masked(rows: torch.Tensor) -> torch.Tensor:
+    """Which elements are not finite, or hold a constant that their row repeats."""
+    values = rows.nan_to_num(torch.inf, torch.inf, torch.inf).contiguous()
+    ordered = values.sort(1).values
+    repeats = torch.searchsorted(ordered, values, right=True, out_int32=True)
+    repeats -= torch.searchsorted(ordered, values, out_int32=True)
+    return values.isinf() | (repeats > max(1, int(_CONSTANT_SHARE * rows.shape[1])))
+
+
+def _row_allowances(expected: torch.Tensor, truth: torch.Tensor, left_out: torch.Tensor) -> torch.Tensor:
+    """One for each row. Outliers, such as a mask's fill value, do not raise it."""
+    deviation = (truth - _medians(truth, left_out)).abs_()
+    spread, own = _medians(deviation, left_out), (expected - truth).abs_()
+    counts = ~left_out & own.isfinite() & (deviation <= _OUTLIER * spread)
+    own = own.masked_fill_(~counts, 0).amax(1, keepdim=True)
+    return torch.minimum(REFERENCE_ERROR_FACTOR * own, MAX_ALLOWANCE_SHARE * spread)
+
+
+def _medians(rows: torch.Tensor, left_out: torch.Tensor) -> torch.Tensor:
     """On a GPU, torch.median refuses once a reference has asked for deterministic algorithms."""
-    return rows.sort(1).values[:, (rows.shape[1] - 1) // 2, None]
+    last = (~left_out).sum(1, keepdim=True).sub_(1).clamp_(min=0)
+    return rows.masked_fill(left_out, torch.inf).sort(1).values.gather(1, last // 2)
 
 
 def is_noise(path: str, expectation: Expectation, reference: Reference) -> bool:
