@@ -12,6 +12,7 @@ MAX_ALLOWANCE_SHARE = 0.05
 NOISE_ERROR_FACTOR = 30
 _LONGEST_ROW = 2**22  # each is sorted whole
 _OUTLIER = 10  # times a row's median deviation
+_TOTAL_ERROR_FACTOR = 2
 _CONSTANT_SHARE = 1 / 16  # of a row; computed values repeat by chance, but far less
 
 
@@ -30,15 +31,18 @@ def is_right_by_row(
 ) -> bool:
     """Gives each row its own allowance and cap, since a row of large values has large rounding errors.
 
-    A mask or a ReLU shrinks a row's median deviation, so what it leaves also counts as a row of its own.
+    A mask or a ReLU shrinks a row's median deviation, so what it leaves also counts as a row of its own,
+    unless the candidate errs far more there than the reference, as a bias would.
     """
     if truth.dim() < 2 or truth.shape[-1] > _LONGEST_ROW:
         return False
     for mask, (got, theirs, exact) in marked_rows(wrong, actual, expected, truth):
-        masked = _is_masked(exact)
+        masked, error = _is_masked(exact), (got - exact).abs_()
+        total, own_total = (each.masked_fill(masked, 0).sum(1) for each in (error, (theirs - exact).abs_()))
+        qualifies = ~masked & (total <= _TOTAL_ERROR_FACTOR * own_total)[:, None]
         whole = _row_allowances(theirs, exact, torch.zeros_like(masked))
-        allowance = _row_allowances(theirs, exact, masked).where(~masked, 0).fmax(whole)
-        error, limit = (got - exact).abs_(), bounds.atol + bounds.rtol * exact.abs() + allowance
+        allowance = _row_allowances(theirs, exact, masked).where(qualifies, 0).fmax(whole)
+        limit = bounds.atol + bounds.rtol * exact.abs() + allowance
         if not (error.isfinite() & (error <= limit))[mask].all():
             return False
     return True

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import textwrap
 import threading
 
@@ -16,7 +17,8 @@ from harness.core.result import Finding
 from harness.formats.files import read_code
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
-from harness.runtime.sets import conduct, rules
+from harness.protocol.worker import CaseSetup
+from harness.runtime.sets import conduct, gpumode, rules
 from harness.runtime.sets.convention import run_reference
 from harness.runtime.sets.draws import draw
 
@@ -180,6 +182,28 @@ def test_a_gpu_mode_task_is_judged_by_its_own_check(tmp_path, device):
     other = write(tmp_path / "other", task("fourth"))
     resumed = kernelgauge(tmp_path, "run", "--resume", "-o", "out", "--problems", str(other))
     assert resumed.returncode == 2 and "other problems" in resumed.stderr
+
+
+SEEDED = {
+    "generator": "torch.randn(size, generator=torch.Generator().manual_seed(seed)) + seed",
+    "global": "torch.randn(size, generator=torch.manual_seed(seed)) + seed",
+    "numpy": "torch.from_numpy(numpy.random.default_rng(seed).normal(size=size))",
+}
+
+
+@pytest.mark.parametrize("way", SEEDED)
+def test_every_draw_of_a_task_is_new_and_its_seed_rounds_no_data_away(monkeypatch, way):
+    monkeypatch.setattr(gpumode, "_NEAR_SEEDS", 2)  # so that the seeds which the task is given repeat
+    monkeypatch.setitem(sys.modules, "reference", None)  # to be taken out again
+    source = f"import numpy, torch\ndef generate_input(size, seed):\n    return {SEEDED[way]}"
+    setup = CaseSetup("reference.py", {"size": 100, "seed": 1}, None, "cpu", 0, "eval")
+    get_inputs, firsts = gpumode.define({"reference": source}, setup)["get_inputs"], []
+    for seed in (0, 0, 1, 2, 3):
+        torch.manual_seed(seed)
+        (data,) = get_inputs()
+        assert len(data.unique()) == 100
+        firsts.append(float(data[0]))
+    assert firsts[0] == firsts[1] and len(set(firsts)) == 4
 
 
 @pytest.mark.slow

@@ -76,6 +76,11 @@ def test_only_what_the_mask_leaves_has_an_allowance(fill):
     assert not passes(40, fill, column=40, error=0.01)
 
 
+def test_a_bias_over_the_unmasked_part_has_no_allowance():
+    assert passes(40, 0.0, column=slice(40), error=0.15)
+    assert not passes(40, 0.0, column=slice(40), error=0.25)
+
+
 @pytest.mark.parametrize("fill", [0.0, -1e4, -torch.inf])
 @pytest.mark.parametrize("kept", [1, 2])
 def test_one_or_two_values_have_no_allowance(kept, fill):

@@ -20,7 +20,7 @@ from harness.runtime.trees import tensors_in
 _EMPTY = (torch.empty, torch.empty_like)
 _BLANK = "kernelgauge: a buffer for the output"
 _CAPABILITY = (9, 0)
-_SEEDS = 2**30
+_SEEDS, _NEAR_SEEDS = 2**30, 2**10
 
 
 def define(modules: Mapping[str, str], setup: CaseSetup) -> dict[str, Any]:
@@ -65,13 +65,23 @@ class _Task(Convention):
         return _narrowed(run_reference(self._module.ref_kernel, self._device, self._filled(data)), data)
 
     def get_inputs(self) -> list[Any]:
-        """Each draw has its own seed, as in a ranked run. torch's generator has just been seeded."""
+        """Each draw has its own seed, as in a ranked run. torch's generator has just been seeded.
+
+        A task may add its seed to the data, where a large one would round the rest away. So the task is
+        given a seed near its own, and torch's generators get the large part.
+        """
+        shift = int(torch.randint(_SEEDS, (), device="cpu"))
+        with _cuda_is(self._device), _shifted_seeds(shift) as seeds:
+            data = self._generate(shift % _NEAR_SEEDS)
+            return [data if seeds else self._generate(shift)]
+
+    def _generate(self, shift: int) -> Any:
         arguments = dict(self._arguments)
         if isinstance(seed := arguments.get("seed"), int):
-            arguments["seed"] = seed + int(torch.randint(_SEEDS, (), device="cpu"))
-        with _cuda_is(self._device), _Blanks() as blanks:
+            arguments["seed"] = seed + shift
+        with _Blanks() as blanks:
             data = self._module.generate_input(**arguments)
-        return [tuple(map(blanks.describe, data)) if type(data) is tuple else data]
+        return tuple(map(blanks.describe, data)) if type(data) is tuple else data
 
     def check_output(self, inputs: list[Any], output: Any, expected: Any) -> None:
         """Older tasks return only a message, which is empty for a right answer."""
@@ -119,6 +129,24 @@ class _Blanks(TorchFunctionMode):
         if is_allocated and value.is_contiguous() and not torch_private.write_count(value):
             return _BLANK, tuple(value.shape), str(value.dtype).removeprefix("torch.")
         return value
+
+
+@contextlib.contextmanager
+def _shifted_seeds(shift: int) -> Iterator[list[int]]:
+    """Adds to each seed that a generator of torch's is given, and lists those seeds."""
+    seeds: list[int] = []
+    seed_all = torch.manual_seed
+
+    def shifted(seed: int) -> int:
+        seeds.append(seed)
+        return int(seed) + shift
+
+    class Generator(torch.Generator):
+        def manual_seed(self, seed: int) -> torch.Generator:
+            return super().manual_seed(shifted(seed))
+
+    with patched(torch, Generator=Generator, manual_seed=lambda seed: seed_all(shifted(seed))):
+        yield seeds
 
 
 @contextlib.contextmanager
