@@ -61,7 +61,7 @@ class Runner:
 
     def run(self, recipe: Recipe, folder: Path, timeout: float, readable: Readable) -> Run:
         for name, text in recipe.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
         prefix = ("env", *map("=".join, recipe.env.items())) if recipe.env else ()
         run = Run(readable | Readable(installed=recipe.needs), prefix, recipe.wrappers)

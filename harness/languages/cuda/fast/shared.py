@@ -107,7 +107,7 @@ class SharedBuilder:
         if not self._toolchain.cxx:
             raise NeedsStock(NO_CXX)
         with ThreadPoolExecutor(1) as pool:
-            runtime = pool.submit(self._obtain, *self._runtime_recipe())
+            runtime = pool.submit(self._obtain, self._runtime_recipe(), [])
             real = self._obtain(self._real_recipe(), _texts([_HERE / "ops.py"]))
             ours = self._obtain(self._stand_in_recipe(real), _texts(INCLUDE.rglob("*")))
             return Shared(runtime.result(), real, ours, self._torch["include_paths"])
@@ -139,23 +139,20 @@ class SharedBuilder:
             if name in os.environ
         }
 
-    def _runtime_recipe(self) -> tuple[Recipe, list[str]]:
+    def _runtime_recipe(self) -> Recipe:
         with_cuda = bool(self._torch["cuda"] and self._toolchain.nvcc)
         paths = [path for path in _HERE.glob("runtime/*.cpp") if with_cuda or "cuda" not in path.name]
         # One line each, so that the objects land in the build folder. The slowest start first.
         paths.sort(key=lambda path: (-path.stat().st_size, path))
-        sources = tuple(Source(path.name, f'#include "{path}"\n') for path in paths)
+        sources = tuple(Source(path.name, f'#include "runtime/{path.name}"\n') for path in paths)
         flags = ("-O1", "-fvisibility-inlines-hidden")
         linking = ("-Wl,--no-as-needed", "-Wl,-Bsymbolic", f"-Wl,-soname,{_RUNTIME}.so")
         request = Request(_RUNTIME, sources, cflags=flags, ldflags=linking, with_cuda=with_cuda)
         compiles = tuple(compile_command(source, request, self._toolchain, self._torch) for source in sources)
         link = link_command(request, self._toolchain, self._torch, torch_libraries(with_cuda))
         load = (sys.executable, "-P", "-c", _TRY_LOADING, link[-1])
-        files = {source.name: source.text for source in sources}
-        own = _texts(_HERE.glob("runtime/*"))
-        used = sorted(set(re.findall(r'#include "\.\./include/(.*)"', "".join(own))))
-        recipe = Recipe("runtime", files, (compiles, (link,), (load,)), (link[-1],))
-        return recipe, own + _texts(INCLUDE / name for name in used)
+        files = {source.name: source.text for source in sources} | _runtime_files()
+        return Recipe("runtime", files, (compiles, (link,), (load,)), (link[-1],))
 
     def _real_recipe(self) -> Recipe:
         scans = self._scans([], entry_headers())
@@ -192,6 +189,14 @@ class SharedBuilder:
             scan = (*python_command("harness.languages.cuda.fast.scan:main"), f"{kind}.json", json.dumps(job))
             commands[f"{kind}.json"] = (*scan, *start, "-E", *flags)
         return commands
+
+
+def _runtime_files() -> dict[str, str]:
+    """Copies are compiled, so that the key does not depend on where this package lies."""
+    paths = sorted(path for path in _HERE.glob("runtime/*") if path.is_file())
+    own = {f"runtime/{path.name}": path.read_text() for path in paths}
+    used = sorted(set(re.findall(r'#include "\.\./(include/.*)"', "".join(own.values()))))
+    return own | {name: (_HERE / name).read_text() for name in used}
 
 
 def _names_in(folder: str) -> list[str]:
