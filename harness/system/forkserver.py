@@ -36,12 +36,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def serve(control_fd: int, warm_up: str, daemon_address: str, since_ns: int) -> None:
     control, loaded = Channel(control_fd, accept_fds=True), partial(Loaded, since_ns, list(sys.path))
+    gc.disable()  # imports leave next to no garbage, and looking for it is a fifth of torch's import
     try:
         facts = pkgutil.resolve_name(warm_up)() if warm_up else None
     except Exception as error:
         control.send(ServerReady(error=f"{type(error).__name__}: {error}"))
         return
     gc.freeze()  # or a child's first collection would touch, and so copy, every page
+    gc.enable()
     if daemon_address:
         control = daemon.leave_behind(Path(daemon_address), control, loaded)
     importlib.invalidate_caches()  # a daemon's listings of the folders on the path are old
