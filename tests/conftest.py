@@ -2,6 +2,7 @@
 
 import compileall
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -40,6 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     # Tests share the cores, so more threads would only hold up other tests, and have their times ruled out.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    gc.set_threshold(20_000)  # at the usual 700, collecting is a fifth of torch's import
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         # Where Python may write no bytecode, each of hundreds of commands would compile the package anew.
         compileall.compile_dir(PACKAGE, quiet=2)

@@ -53,7 +53,6 @@ def root(tmp_path, monkeypatch):
     write(root / "solutions/double/right.py", RIGHT)
     write(root / "configs/default.yaml", "device: cpu\ntrials: 1\n")
     monkeypatch.chdir(root)
-    monkeypatch.setenv("KERNELGAUGE_CACHE", str(tmp_path / "cache"))
     return root
 
 
@@ -222,7 +221,8 @@ def test_a_reader_that_leaves_does_not_stop_the_run(root):
 
 
 @pytest.mark.slow
-def test_check_takes_loose_files_and_writes_to_the_cache(root, tmp_path):
+def test_check_takes_loose_files_and_writes_to_the_cache(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELGAUGE_CACHE", str(tmp_path / "cache"))
     write(tmp_path / "loose/ref.py", REFERENCE)
     write(tmp_path / "loose/mine.py", WRONG)
     done = cli("check", "ref.py", "mine.py", "--device", "cpu", "--json", cwd=tmp_path / "loose")

@@ -71,9 +71,10 @@ def installed_files(site: Path) -> dict[Path, bytes]:
 def test_a_wheel_and_a_git_url_install_the_same_command_and_it_runs_the_tutorial(tmp_path: Path) -> None:
     project, site, elsewhere = tmp_path / "project", tmp_path / "site", tmp_path / "elsewhere"
     copy_project(project)
-    call(*PIP, "install", *OFFLINE, "--target", tmp_path / "from_git", git_url(project), cwd=tmp_path)
+    from_git = tmp_path / "from_git"
+    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", from_git, git_url(project), cwd=tmp_path)
     call(*PIP, "install", *OFFLINE, "--target", site, wheel(project), cwd=tmp_path)
-    assert installed_files(site) == installed_files(tmp_path / "from_git")
+    assert installed_files(site) == installed_files(from_git)
     shutil.rmtree(project)
     # A folder of the user's with our package's name must not be imported in its place.
     (elsewhere / "harness").mkdir(parents=True)
