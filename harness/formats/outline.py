@@ -9,7 +9,7 @@ from functools import cached_property
 from harness.core.text import syntax_tree
 
 _STATEMENT_START = re.compile(r"^(?=[A-Za-z_@])", re.M)
-_NATIVE_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
+_NATIVE_COMMENT = re.compile(r"""("(?>(?:\\.|[^"\\\n])*)"?)|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.S)
 _COMMENT_IN_LITERAL = re.compile(r"//(?:(?!\\n[\"'])[^\n])*|/\*.*?(?:\*/|\Z)", re.S)
 _BIND_ANY_NAME = {"exec", "globals", "locals", "vars", "setattr"}
 _MAX_CUTS = 20

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from harness.core import formula
 from harness.core.lines import find_line
 from harness.core.result import Result
 from harness.stats import Ratio, paired_ratio
+from harness.system.paths import PACKAGE
 
 SOURCE = '''import torch
 code = f"""void a() {{
@@ -79,3 +81,9 @@ def test_a_formula_is_arithmetic_with_a_positive_result():
     for text in ("n - 4", "1 / (n - 4)", "9**9**9", "shape * 2"):
         with pytest.raises(ValueError, match=r"gives 0|cannot be computed|not a number"):
             formula.evaluate(text, {"n": 4, "shape": (1, 2)})
+
+
+def test_no_pattern_has_a_possessive_group():
+    """Python matches `(?:X)*+` wrongly before 3.11.5, and Debian 12 has 3.11.2. Write `(?>(?:X)*)`."""
+    possessive = re.compile(r"(?<!\\)\)[*+?]\+")
+    assert not [path for path in PACKAGE.rglob("*.py") if possessive.search(path.read_text())]

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 LITERAL = (
-    r'R"(?P<fence>\w*)\((?s:.*?)\)(?P=fence)"|"(?:[^"\\\n]|\\(?s:.))*+"'
-    r"|(?<![0-9A-Fa-f])'(?:[^'\\\n]|\\.)++'"  # a quote after a digit separates digits
+    r'R"(?P<fence>\w*)\((?s:.*?)\)(?P=fence)"|"(?>(?:[^"\\\n]|\\(?s:.))*)"'
+    r"|(?<![0-9A-Fa-f])'(?>(?:[^'\\\n]|\\.)+)'"  # a quote after a digit separates digits
 )
 WORD = re.compile(r"\b[A-Za-z_]\w*")
 
 
 def _group(opening: str, closing: str) -> str:
     plain = f"[^{opening}{closing}]++"
-    pattern = f"{opening}(?:{plain})*+{closing}"
+    pattern = f"{opening}(?>(?:{plain})*){closing}"
     for _ in range(40):
-        pattern = f"{opening}(?:{plain}|{pattern})*+{closing}"
+        pattern = f"{opening}(?>(?:{plain}|{pattern})*){closing}"
     return pattern
 
 

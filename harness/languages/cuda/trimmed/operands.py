@@ -13,12 +13,12 @@ from harness.languages.cuda.trimmed.statements import ANGLES, Kind, Statement, s
 
 _FLAT = r"<[\w\s:,]*+>"  # with no `::type` after it, so each class in it is part of the type
 _PARAMETER = re.compile(
-    rf"\s*+(?P<const>const\s++)?(?P<scope>(?:\w*+::)*+)(?P<name>\w++)(?P<arguments>{_FLAT})?"
+    rf"\s*+(?P<const>const\s++)?(?P<scope>(?>(?:\w*+::)*))(?P<name>\w++)(?P<arguments>{_FLAT})?"
     r"\s*+(?P<reference>&*+)\s*+\w*+\s*+"
 )
 _PARENTHESES = re.compile(PARENS)
-_UP_TO_A_COMMA = re.compile(rf"((?:[^,<(]++|{ANGLES}|{PARENS}|[<(])++),?")
-_POINTER_ALIAS = re.compile(r"using\s++\w++\s*+=\s*+(?:\w*+::)*+\w+_ptr<(?:\w*+::)*+(\w++)>\s*+;")
+_UP_TO_A_COMMA = re.compile(rf"((?>(?:[^,<(]++|{ANGLES}|{PARENS}|[<(])+)),?")
+_POINTER_ALIAS = re.compile(r"using\s++\w++\s*+=\s*+(?>(?:\w*+::)*)\w+_ptr<(?>(?:\w*+::)*)(\w++)>\s*+;")
 _CONVERTS_TO_ANY = re.compile(r"\btemplate\b[^{;]*\boperator\s++(?!new|delete)\w")
 _MAY_BE_LEFT_OUT = re.compile(r"=|\.\.\.")
 _EXPLICIT = re.compile(r"\bexplicit\b(?!\s*\()")

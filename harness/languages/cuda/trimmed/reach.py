@@ -35,15 +35,15 @@ _BEFORE_AN_EXPRESSION = (
 )
 # After any other word, as in `Tensor abs()`, a name is being declared.
 _CALL = re.compile(
-    rf"\b(?:(?!{_BEFORE_AN_EXPRESSION})\w++ ++)++\w++|(?<![\w.])(?<!::)(?<!\w->)(\w++)\s*+[(<]"
+    rf"\b(?>(?:(?!{_BEFORE_AN_EXPRESSION})\w++ ++)+)\w++|(?<![\w.])(?<!::)(?<!\w->)(\w++)\s*+[(<]"
 )
 _MEMBER = re.compile(r"(?:\.|->|::)\s*+(?:template\s++)?([A-Za-z_]\w*+)")
 _VIRTUAL = re.compile(r"virtual\s[^;(]*?(\w+)\s*\(")
 _KEEPS_ITS_NAME = re.compile(r"using\s++[\w:]++\s*+;")
-_REDIRECTION = re.compile(r"namespace\s++(?:(\w++)\s*+=)?(?:\s*+\w*+\s*+::)*+\s*+(\w++)\s*+;")
+_REDIRECTION = re.compile(r"namespace\s++(?:(\w++)\s*+=)?(?>(?:\s*+\w*+\s*+::)*)\s*+(\w++)\s*+;")
 # Otherwise a member's name means the member in its own body, and no namespace is searched.
 _MAY_CALL_ITS_NAMESAKE = re.compile(r"\b(?:friend|using)\s++(?!\w++\s*+=)")
-_REFERENCE_PARAMETER = re.compile(r"[(,]\s*+(?:const\s++)?(?:\w*+::)*+\w++&\s*+\w*+\s*+(?=[,)])")
+_REFERENCE_PARAMETER = re.compile(r"[(,]\s*+(?:const\s++)?(?>(?:\w*+::)*)\w++&\s*+\w*+\s*+(?=[,)])")
 
 Needs = list[list[str]]  # any one of these lists of mentions
 

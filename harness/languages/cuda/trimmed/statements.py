@@ -9,11 +9,11 @@ from harness.languages.cuda.fast.declarations import BRACES, LITERAL, PARENS, WO
 
 
 def _angles() -> str:
-    shallow = r"\((?:[^()]++|\((?:[^()]++|\([^()]*+\))*+\))*+\)"
+    shallow = r"\((?>(?:[^()]++|\((?>(?:[^()]++|\([^()]*+\))*)\))*)\)"
     comparison = r"(?<=\s)(?:[<>]=|<<?)[ ](?!class|typename)"
     pattern = "<[^<>()]*+>"
     for _ in range(8):
-        pattern = f"<(?:[^<>()]++|{comparison}|{shallow}|{pattern})*+>"
+        pattern = f"<(?>(?:[^<>()]++|{comparison}|{shallow}|{pattern})*)>"
     return pattern
 
 
@@ -21,36 +21,36 @@ ANGLES = _angles()
 # A pragma that is not hidden here belongs to the next declaration, which is then of no known form.
 _NOT_CODE = re.compile(rf"""(?=[#"'R])(?:#(?: \d|pragma (?:GCC|nv_diag)).*|{LITERAL})""")
 _PIECE = re.compile(
-    rf"""(?:\s++|(?:public|protected|private)\s*+:(?!:))*+(?P<start>)
+    rf"""(?>(?:\s++|(?:public|protected|private)\s*+:(?!:))*)(?P<start>)
     (?:(?P<open>(?:inline\s++)?namespace\b[^;{{=]*+\{{|extern\s*+\{{)|(?P<close>\}})|(?P<end>\Z)
-    |(?P<head>(?:[^;{{}}(]++|{PARENS})*+)(?:;|(?P<body>{BRACES})(?P<more>(?=\s*+(?:[,;{{>.(=&|]|:(?!:))))?))""",
+    |(?P<head>(?>(?:[^;{{}}(]++|{PARENS})*))(?:;|(?P<body>{BRACES})(?P<more>(?=\s*+(?:[,;{{>.(=&|]|:(?!:))))?))""",
     re.X,
 )
 _NOISE = (
     rf"(?:__attribute__|__attribute|alignas|decltype|__typeof__|__typeof|typeof)\s*+{PARENS}|\[\[[^\]]*+\]\]"
 )
-_TEMPLATE = rf"(?:template\s*+{ANGLES}\s*+)*+"
+_TEMPLATE = rf"(?>(?:template\s*+{ANGLES}\s*+)*)"
 _CLASS = re.compile(
-    rf"""{_TEMPLATE}(?:class|struct|union|enum\s++(?:class|struct))\b(?:\s++|{_NOISE})*+
-    (?:(?P<owner>\w++)\s*+(?:{ANGLES}\s*+)?::\s*+)*+
+    rf"""{_TEMPLATE}(?:class|struct|union|enum\s++(?:class|struct))\b(?>(?:\s++|{_NOISE})*)
+    (?>(?:(?P<owner>\w++)\s*+(?:{ANGLES}\s*+)?::\s*+)*)
     (?P<name>\w++)\s*+(?P<arguments>{ANGLES})?\s*+(?:final\s*+)?(?::(?!:)|\Z)""",
     re.X,
 )
-_FRIEND = re.compile(rf"{_TEMPLATE}friend\s++(?:class|struct)\s++(?:(\w*+)::)*+(\w++)\s*+\Z")
+_FRIEND = re.compile(rf"{_TEMPLATE}friend\s++(?:class|struct)\s++(?>(?:(\w*+)::)*)(\w++)\s*+\Z")
 _ALIAS = re.compile(
-    rf"""{_TEMPLATE}(?:using|namespace)\s++(\w++)\s*+(?:\[\[[^\]]*+\]\]\s*+)?=|using\s++(?:\w*+::)++(\w++)\s*+\Z
+    rf"""{_TEMPLATE}(?:using|namespace)\s++(\w++)\s*+(?:\[\[[^\]]*+\]\]\s*+)?=|using\s++(?>(?:\w*+::)+)(\w++)\s*+\Z
     |typedef\s(?:[\w\s:*]|{ANGLES})*?\b(\w++)\s*+\Z""",
     re.X,
 )
 _FUNCTION = re.compile(
-    rf"""(?P<type>(?:[\s*&~]++|{_NOISE}|::|(?!operator\b)\w++(?!\s*+(?:{ANGLES}\s*+)?\()|{ANGLES})*+)
+    rf"""(?P<type>(?>(?:[\s*&~]++|{_NOISE}|::|(?!operator\b)\w++(?!\s*+(?:{ANGLES}\s*+)?\()|{ANGLES})*))
     (?:operator\b|(?P<name>\w++)\s*+(?:{ANGLES}\s*+)?\((?!\s*+(?:[*&]|[\w:]+::\s*\*)))""",
     re.X,
 )
 _OWNER = re.compile(rf"\b(\w++)\s*+(?:{ANGLES}\s*+)?::[\s~]*+\Z")
 # No code runs to make one of these, and Python's structs are plain C.
 _CONSTANT = re.compile(
-    rf"""{_TEMPLATE}(?:\s++|static\b|inline\b|{_NOISE})*+(?:constexpr|extern|Py[A-Z]\w++|const(?=\s++std::array<[^(]*+\Z))\s
+    rf"""{_TEMPLATE}(?>(?:\s++|static\b|inline\b|{_NOISE})*)(?:constexpr|extern|Py[A-Z]\w++|const(?=\s++std::array<[^(]*+\Z))\s
     (?:[\w\s:*]|{ANGLES})*?\b(\w++)\s*+(?:[=\[]|\Z)""",
     re.X,
 )
