@@ -12,7 +12,7 @@ from harness.core.text import syntax_tree
 from harness.formats.outline import Outline, blank_native_comments
 
 _NUMBER = r"0[xX][\da-fA-F]{1,16}|[-+]?(?:\d{1,18}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,2})?"
-_SUM = r"[\d(][\d ()*+<>-]{0,60}[\d)]"
+_SUM = r"[\d(][\d ()<>*+-]{0,60}[\d)]"
 _VALUE = rf"(?:(?P<value>true|false|{_NUMBER})[uUlLfF]{{0,3}}|(?P<sum>{_SUM}))"
 _END = r"""(?=[ \t]*(?:$|\\n|["']))"""
 _FLAG = r"(?<![\w-])-D[ \t]*(?P<name>\w+)="

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from harness.core.settings import Settings
+from harness.model.aliases import aliases, to_copy
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
 from harness.model.loading import loaded_libraries
 from harness.model.snapshot import Snapshot
@@ -76,7 +77,13 @@ class JudgedCase:
                 break
         else:
             raise Unsuitable("it does not give the module's output with the module's weights")
-        entry = Entry(solution, weights, fixed, [] if frozen else weights, _template(output, expected))
+        entry = Entry(solution, weights, fixed, [] if frozen else weights)
+        wanted = aliases(expected, [*self._inputs, *weights])
+        entry.copied = to_copy(aliases(output, [*self._inputs, *copies]), wanted)
+        if entry.copied or _form(output) != _form(expected):
+            entry.template = _template(expected)
+        if aliases(entry(self._inputs), [*self._inputs, *copies]) != wanted:
+            raise Unsuitable("the module's output shares memory with another tensor, and its own does not")
         if any(map(is_placeholder, texts_in((self._args, self._kwargs)))):
             entry.textless_key, entry.trace = textless_key_of(self._args, self._kwargs), self._trace
         if not by_name:
@@ -157,10 +164,7 @@ def _alias(weight: torch.Tensor) -> torch.Tensor:
     return alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
 
 
-def _template(output: Any, expected: Any) -> Any:
-    """None if the solution's output can be handed on as it is."""
-    if _form(output) == _form(expected):
-        return None
+def _template(expected: Any) -> Any:
     leaves = map_tensors(lambda each: torch.empty_like(each, device="meta"), flatten(expected))
     return with_leaves(expected, leaves)
 
@@ -168,6 +172,8 @@ def _template(output: Any, expected: Any) -> Any:
 def _form(node: Any) -> Any:
     if isinstance(node, torch.Tensor):
         return layout(node)
-    if isinstance(node, list | tuple | dict):
-        return type(node), [_form(item) for item in (node.items() if isinstance(node, dict) else node)]
+    if isinstance(node, dict):
+        return type(node), [(key, _form(item)) for key, item in node.items()]
+    if isinstance(node, list | tuple):
+        return type(node), list(map(_form, node))
     return type(node)

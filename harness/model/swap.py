@@ -3,8 +3,9 @@
 import copy
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class Entry:
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
     summed: list[torch.Tensor]  # those of the weights that the solution may not follow
     template: Any = None  # the original's output, where the solution's has other containers or strides
+    copied: Collection[str] = ()  # outputs that share memory, where the original's do not
     # Where the problem has a placeholder for text: its key with no text, and the operations that were judged.
     textless_key: Any = None
     trace: Trace | None = None
@@ -44,6 +46,7 @@ class Entry:
         if self.template is None:
             return output
         given, wanted = flatten(output), flatten(self.template)
+        given |= {path: given[path].clone() for path in self.copied}
         return with_leaves(self.template, {path: _like(given[path], leaf) for path, leaf in wanted.items()})
 
 
@@ -84,11 +87,12 @@ class Swap:
 
     def __init__(self, module: nn.Module, entries: dict[Any, Entry]) -> None:
         self.module, self.entries = module, entries
-        self.original: Callable[..., Any] = module.forward
+        self._first: Callable[..., Any] = module.forward
+        self._was_own, self._of_class = "forward" in vars(module), type(module).forward
+        self._modules = list(module.modules())
         self.solution_calls = self.original_calls = 0
         self._by_text: dict[Any, Entry | None] = {}  # for calls with text that was not judged
         self._with_placeholders = [entry for entry in entries.values() if entry.trace]
-        self._was_own = "forward" in vars(module)
         self._weights = list({id(w): w for entry in entries.values() for w in entry.weights}.values())
         # Torch counts no write to a weight that was made in inference mode.
         self._counted = [each for each in self._weights if not each.is_inference()]
@@ -100,8 +104,14 @@ class Swap:
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 
+    @property
+    def original(self) -> Callable[..., Any]:
+        """Looked up each time, since libraries patch a class's `forward`."""
+        now = type(self.module).forward
+        return self._first if self._was_own or now == self._of_class else MethodType(now, self.module)
+
     def __getattr__(self, name: str) -> Any:
-        """torch.export and TorchScript read these from a module's `forward`."""
+        """torch.export reads these from a module's `forward`."""
         if name not in ("__code__", "__globals__", "__closure__"):
             raise AttributeError(name)
         return getattr(self.original, name)
@@ -173,7 +183,8 @@ class Swap:
 
     def _stamp(self) -> list[Any]:
         places = [(each.data_ptr(), each.shape, each.stride(), each.dtype) for each in self._weights]
-        return [*places, *map(torch_private.write_count, self._counted)]
+        code = [getattr(type(each), "forward", None) for each in self._modules]
+        return [*places, *map(torch_private.write_count, self._counted), *code]
 
     def install(self) -> None:
         vars(self.module)["forward"] = self  # a Swap of a module around this one watches the old table

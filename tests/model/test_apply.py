@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import harness
 from harness import Result
 from harness.model import swap
+from harness.model.aliases import aliases
 from harness.results.reads_file import HEADER, row_id
 
 pytestmark = pytest.mark.slow
@@ -243,6 +244,57 @@ def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_th
     assert is_replaced("secret")
     model.linear.weight.add_(1), original.linear.weight.add_(1)
     assert not is_replaced("secret")
+
+
+class Parts(nn.Module):
+    def forward(self, x):
+        y = x.exp()
+        return {"y": y, "same": y.clone(), "x": x.clone(), "first": y[0]}
+
+
+PARTS = """\
+class ModelNew(Model):
+    def forward(self, x):
+        y = x.exp()
+        return {{"first": {}, "x": x, "same": y, "y": y}}
+"""
+
+
+def test_a_write_into_an_output_changes_what_it_did_before(tmp_path):
+    model = Parts().eval()
+    harness.capture(nn.Sequential(model), (torch.randn(4, 8),), root=tmp_path, modules=Parts)
+    (folder := tmp_path / "solutions/parts").mkdir(parents=True)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    for name, first in {"view": "y[0]", "no_view": "y[0].clone()"}.items():
+        (folder / f"{name}.py").write_text(PARTS.format(first))
+        kernelgauge(
+            tmp_path, "run", f"parts/{name}", "--config", "config.yaml", "--device", "cpu", "-o", name
+        )
+
+    def after_writes():
+        parts = model(x := torch.arange(32.0).view(4, 8) / 32)
+        for number, each in enumerate(parts.values()):
+            each += 2**number
+        return x, list(parts.items())
+
+    expected = after_writes()
+    assert "shares memory" in repr(harness.apply(model, tmp_path / "no_view", min_speedup=0))
+    applied = harness.apply(model, tmp_path / "view", min_speedup=0)
+    x, items = after_writes()
+    assert (applied.solution_calls, list(dict(items))) == (1, list(dict(expected[1])))
+    torch.testing.assert_close((x, dict(items)), (expected[0], dict(expected[1])))
+
+
+def test_chunks_that_interleave_are_no_aliases():
+    left, right = (whole := torch.zeros(4, 6)).chunk(2, dim=1)
+    assert not aliases((left, right), [whole[:0], whole.clone()])
+    assert aliases((left, right), [whole[1, 3].view(1).view(torch.uint8)]) == {("output[1]", 0)}
+
+
+def test_a_patched_class_runs_its_new_forward(swapped, monkeypatch):
+    model, x, applied = swapped
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x + 1)
+    assert torch.equal(model(x), x + 1 + 1) and not applied.solution_calls
 
 
 def test_audit_accepts_what_capture_writes(judged):

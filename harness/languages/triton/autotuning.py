@@ -19,6 +19,7 @@ class Bench:
 
     def __call__(self, call: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
         call()  # may compile, for which it need not have the GPU alone
+        torch.cuda.synchronize()  # or that call would be taken for a neighbour's
         (first,) = _milliseconds(call, 1)
         if time.monotonic() > self._idle_at:
             until = time.monotonic() + _WARM_UP_S
