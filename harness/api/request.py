@@ -88,10 +88,8 @@ def select(request: Request, workspace: Workspace) -> list[Candidate]:
 def _find(request: Request, workspace: Workspace) -> list[Candidate]:
     if workspace.axes is not None:
         return _select_for_sweep(request.targets, workspace)
-    if request.solutions and request.targets:
-        raise UsageError("--solutions already says what to judge.", "Choose with --level and --problem-ids.")
     if request.solutions:
-        return workspace.batches([Path(path) for path in request.solutions])
+        return workspace.batches([Path(path) for path in request.solutions], request.targets)
     if request.reference is None:
         return workspace.select(request.targets)
     if request.is_script:

@@ -29,7 +29,7 @@ def describe(request: Request, workspace: Workspace, candidates: list[Candidate]
     tree = workspace.tree and {
         **asdict(workspace.tree),
         "path": os.path.abspath(workspace.tree.path),
-        "chosen": workspace.problem_names(),
+        "chosen": workspace.problems_named(request.targets if request.solutions else ()),
     }
     planned = {each.problem.name: [case.name for case in each.problem.cases] for each in candidates}
     return {
@@ -87,7 +87,9 @@ def reopen(request: Request) -> Run:
             raise UsageError(f"{folder.path} was run on other cases.", hint)
         _refuse_other_samples(request, recorded, before, folder)
         _refuse_other_choices(request, recorded, folder)
-        request = replace(request, cases=recorded.cases, variables=recorded.variables)
+        request = replace(
+            request, cases=recorded.cases, variables=recorded.variables, solutions=recorded.solutions
+        )
         flags = {**before.flags, **request.flags}
         workspace = Workspace(before.root, config, flags, before.axes, before.tree)
         asked = anchored(request, workspace) if request.targets or request.reference else recorded

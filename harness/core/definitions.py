@@ -9,6 +9,7 @@ from harness.core import formula
 from harness.core.text import shown
 
 _LARGEST_SIZE = 2**48
+_MOST_NAMES, _MOST_DIMENSIONS = 200, 16  # each is worked out for every workload
 
 Name = Annotated[str, Meta(pattern=r"^\w[\w.+-]{0,199}\Z")]
 Size = Annotated[int, Meta(ge=0, le=_LARGEST_SIZE)]
@@ -36,16 +37,16 @@ class Expression(Struct, tag="expr"):
 class Tensor(Struct):
     """With no shape it is a Python number."""
 
-    shape: list[str | Size] | None
+    shape: Annotated[list[str | Size], Meta(max_length=_MOST_DIMENSIONS)] | None
     dtype: Dtype
     description: str | None = None
 
 
 class Definition(Struct):
     name: Name
-    axes: dict[str, Constant | Variable | Expression]
-    inputs: dict[str, Tensor]
-    outputs: Annotated[dict[str, Tensor], Meta(min_length=1)]
+    axes: Annotated[dict[str, Constant | Variable | Expression], Meta(max_length=_MOST_NAMES)]
+    inputs: Annotated[dict[str, Tensor], Meta(max_length=_MOST_NAMES)]
+    outputs: Annotated[dict[str, Tensor], Meta(min_length=1, max_length=_MOST_NAMES)]
     reference: str
     op_type: str | None = None
     custom_inputs_entrypoint: str | None = None

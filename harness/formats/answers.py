@@ -62,7 +62,8 @@ def is_raw(text: str) -> bool:
     """Whether text that has no file name is an answer, and not plain code."""
     lines = text.split("\n")
     has_fence = any("```" in line and not line.lstrip().startswith("#") for line in lines)
-    return has_fence and _Block(0, lines).tree is None
+    has_code = any(map(_FIRST_CODE.match, lines)) or MODEL_NEW in text
+    return (has_fence or not has_code) and _Block(0, lines).tree is None
 
 
 class Answer:

@@ -27,7 +27,7 @@ def guess_backend(source: str) -> str:
 
 def guess_file_backend(path: Path) -> str:
     try:
-        return guess_backend(read_code(path).source)
+        return (code := read_code(path)).backend or guess_backend(code.source)
     except Finding:  # an answer with no code
         return name_backend([])
     except UsageError:

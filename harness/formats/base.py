@@ -25,6 +25,7 @@ class Code:
 
     source: str
     warning: str | None = None  # for its rows
+    backend: str | None = None  # for listings, where `source` does not show it
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,16 @@
 """Turns what --solutions names into candidates."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness.core import kernelbench
 from harness.core.errors import UsageError
 from harness.core.records import Candidate, Problem
 from harness.core.text import natural
-from harness.formats import FORMATS
+from harness.formats import FORMATS, solution_json
 from harness.formats.base import Sample
 from harness.formats.files import candidate_at
 from harness.formats.named_samples import named_samples
@@ -34,14 +36,17 @@ def read_batches(paths: Sequence[Path], problems: Sequence[str], find: FindProbl
 
 
 def _samples(path: Path, problems: Sequence[str]) -> Iterable[Sample]:
-    """The format of answers takes any file. In a folder, a format's samples go before named ones."""
+    """The format of answers takes any file. In a folder, named samples are numbered after a format's."""
     found = next((found for each in FORMATS if (found := each.samples(path)) is not None), ())
     if not path.is_dir():
         return found
     named = {each.path: each for each in named_samples(path, problems)}
     samples = [each for each in found if each.path not in named]
-    solved = {each.problem for each in samples}
-    if not (samples := samples + [each for each in named.values() if each.problem not in solved]):
+    parts = {part for each in samples for part in solution_json.files_of(each.path)}
+    counts = Counter(each.problem for each in samples)
+    for each in (each for each in named.values() if each.path not in parts):
+        samples.append(replace(each, number=counts[each.problem] + each.number))
+    if not samples:
         hint = "Name a folder of level_1_problem_19_sample_0_kernel.py or PROBLEM.py, or a .jsonl file."
         raise UsageError(f"--solutions {path} holds no samples.", hint)
     return samples

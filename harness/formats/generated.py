@@ -16,7 +16,7 @@ import msgspec
 
 from harness.core.errors import UsageError
 from harness.core.records import Case, Problem, digest
-from harness.core.text import parse_python, printable
+from harness.core.text import parse_python, printable, shown
 from harness.formats.base import Options
 from harness.formats.problem_file import MAX_CASES, make_problem
 
@@ -35,9 +35,21 @@ Model, get_inputs = _names["Model"], _names["get_inputs"]
 def checked(value: Any, kind: type[T], where: object) -> T:
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        message = printable(str(error).replace("`$.", "`"), 300)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        message = printable(_with_key(str(error), value, kind).replace("`$.", "`"), 300)
         raise UsageError(f"{where}: {message}.", "Correct that field.") from None
+
+
+def _with_key(message: str, value: Any, kind: type) -> str:
+    """msgspec writes `$.inputs[...]`, and not which input it means."""
+    if found := re.search(r"`\$\.(\w+)\[\.\.\.\]", message):
+        for key, item in value[found[1]].items():
+            try:
+                msgspec.convert(value | {found[1]: {key: item}}, kind)
+            except (msgspec.ValidationError, UnicodeError) as error:
+                if str(error) == message:
+                    return message.replace("[...]", f"[{shown(key)}]", 1)
+    return message
 
 
 def parse_json(text: str, where: object) -> Any:

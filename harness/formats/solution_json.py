@@ -3,11 +3,13 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from harness.core.definitions import Solution
 from harness.core.errors import UsageError
 from harness.core.text import MAX_SOURCE_BYTES, read_text, shown
+from harness.formats.answers import SUFFIXES
 from harness.formats.base import Code, Format, Sample
 from harness.formats.generated import checked, files_below, parse_json
 
@@ -47,7 +49,8 @@ class _SolutionJson(Format):
                 takes_destinations=spec.destination_passing_style,
                 flags=flags or {},
                 for_torch=for_torch,
-            )
+            ),
+            backend=_backend(sources),
         )
 
     def samples(self, path: Path) -> list[Sample] | None:
@@ -85,6 +88,20 @@ def name_of(path: Path) -> str | None:
         return _read(path).name if path.suffix.lower() == ".json" else None
     except UsageError:
         return None
+
+
+def files_of(path: Path) -> list[Path]:
+    """Where its sources would lie beside it, and the answer that it was made from."""
+    try:
+        sources = _read(path).sources if path.suffix.lower() == ".json" else []
+    except UsageError:
+        sources = []
+    return [*(path.parent / each.path for each in sources), *map(path.with_suffix, (".py", *SUFFIXES))]
+
+
+def _backend(names: Iterable[str]) -> str | None:
+    suffixes = {PurePosixPath(name).suffix for name in names}
+    return None if ".py" in suffixes else "cuda" if ".cu" in suffixes else "cpp"
 
 
 def _read(path: Path) -> Solution:

@@ -115,18 +115,28 @@ class Workspace:
             raise UsageError("\n".join(["There are no solutions to evaluate.", *strays]), hint)
         return self._completed(list({(each.problem.name, each.name): each for each in found}.values()))
 
-    def batches(self, paths: Sequence[Path]) -> list[Candidate]:
-        """The samples in KernelBench run folders and JSON Lines files."""
+    def problems_named(self, targets: Sequence[str]) -> list[str]:
+        """All of them, for no targets."""
         names = {name.lower(): name for name in self.problem_names()}
+        for target in (each for each in targets if each.lower() not in names):
+            message = f"Beside --solutions only problems can be named, and '{target}' is none."
+            raise UsageError(message, suggest(target, names.values()))
+        return [names[each] for each in dict.fromkeys(map(str.lower, targets))] or self.problem_names()
+
+    def batches(self, paths: Sequence[Path], targets: Sequence[str] = ()) -> list[Candidate]:
+        """The samples in run folders and JSON Lines files, for the problems in `targets` or all."""
+        names, chosen = {name.lower(): name for name in self.problem_names()}, self.problems_named(targets)
 
         def find(name: str, where: str) -> Problem | None:
             place = kernelbench.level_and_number(name) or (self.tree and self.tree.place_of(name, where))
             if self.tree and place and not self.tree.selects(place):
                 return None
             if self.tree and place and place in self.tree.chosen:
-                return self.problem_at(self.tree.chosen[place])
+                name = self._names[self.tree.chosen[place]]
             if name.lower() in names:
-                return self.problem(names[name.lower()])
+                return self.problem(known) if (known := names[name.lower()]) in chosen else None
+            if targets and not (self.tree and set(self.tree.namesakes(name)) & set(chosen)):
+                return None
             if place and self.tree:
                 message = (
                     f"{where} solves problem {place[1]} of level {place[0]}, which {self.tree.path} lacks."
@@ -136,6 +146,7 @@ class Workspace:
                 message = f"{where} solves '{printable(name, 80)}', which may be any of {', '.join(several)}."
                 raise UsageError(message, "Give --problems a folder that holds only one of them.")
             hint = "Name KernelBench's checkout with --problems." if place else suggest(name, names)
+            hint += " To judge a part of a run, name the problems."
             raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
 
         if not (found := read_batches(paths, self.problem_names(), find)):

@@ -76,12 +76,14 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
     with _unfused(), torch_private.uncompiled(), _Counter() as counter:
         output = call(*args, **kwargs)
     new = [each for each in _dense(flatten(output)) if _storage(each) in counter.made]
-    if counter.unwritten:  # a kernel that is no operator has filled it, and may have read any input
+    # A kernel that is no operator has filled such a tensor, and may have read any input.
+    is_opaque = counter.read_unwritten or not counter.unwritten.isdisjoint(map(_storage, new))
+    if is_opaque:
         for tensor in _dense((args, kwargs)):
             counter.read.add(tensor)
     moved = counter.read.total() + counter.written.total() + sum(map(_bytes, new))
     is_mostly_light = counter.light > max(_LIGHT_OPERATIONS_A_BYTE * moved, counter.flops)
-    return Work(None if counter.uncounted or counter.unwritten or is_mostly_light else counter.flops, moved)
+    return Work(None if counter.uncounted or is_opaque or is_mostly_light else counter.flops, moved)
 
 
 @contextlib.contextmanager
@@ -122,6 +124,7 @@ class _Counter(DispatchMode):
         self.flops, self.light, self.uncounted = 0, 0, False
         self.made: set[int] = set()
         self.unwritten: set[int] = set()
+        self.read_unwritten = False
         self.read, self.written = _Traffic(), _Traffic()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -170,6 +173,8 @@ class _Counter(DispatchMode):
         for tensor in given[1:] if name in _SHAPE_ONLY else given:
             if _storage(tensor) not in self.made:
                 self.read.add(tensor, part if tensor is given[0] else None)
+            elif _storage(tensor) in self.unwritten and _storage(tensor) not in map(_storage, results):
+                self.read_unwritten = True
         for tensor in results:
             self.unwritten.discard(address := _storage(tensor))
             if address not in map(_storage, given):

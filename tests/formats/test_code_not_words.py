@@ -140,6 +140,7 @@ def test_prose_is_no_draft(prose):
 
 def test_a_fence_in_a_comment_makes_no_answer_of_broken_code():
     assert not is_raw(f"# reply in ```python\n{MODEL}def f(:")
+    assert is_raw("I cannot do that, sorry.") and not is_raw("import torch\ndef f(:")
 
 
 def test_reading_a_file_prints_none_of_its_warnings():

@@ -14,6 +14,7 @@ from scenarios import DEVICES, kernelgauge
 from harness.core.definitions import Tensor, Tolerance
 from harness.core.errors import UsageError
 from harness.core.result import Finding
+from harness.formats.backend import guess_file_backend
 from harness.formats.files import read_code
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
@@ -358,8 +359,8 @@ def test_problems_of_one_name_go_by_their_folders(tmp_path):
     assert list(problems(write(tmp_path, task("other")))) == ["first_third", "other", "second_third"]
 
 
-def samples(root):
-    found = Workspace(None, {}, {}, tree=Tree(str(root / "set"))).batches([root / "run"])
+def samples(root, *targets):
+    found = Workspace(None, {}, {}, tree=Tree(str(root / "set"))).batches([root / "run"], targets)
     return [(each.problem.name, each.name, each.path.name) for each in found]
 
 
@@ -378,6 +379,7 @@ def test_a_solution_for_a_name_that_two_problems_have_is_refused(tmp_path):
         ("two/try10.py two/try9.py two/shared.py", {"try9.py": 0, "try10.py": 1}),
         ("two/sample_1.py two/sample_10.md", {"sample_1.py": 1, "sample_10.md": 10}),
         ("third/solution.json third/main.py two.py", {"solution.json": 0, "two.py": 0}),
+        ("third/a.json third/a.md third/b.py", {"a.json": 0, "b.py": 2}),
     ],
 )
 def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path, names, wanted):
@@ -388,6 +390,25 @@ def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path
     }
     found = samples(write(tmp_path, files | {"run/two/shared.py": ""} if "shared" in names else files))
     assert {file: name for _, name, file in found} == {file: f"sample_{n}" for file, n in wanted.items()}
+
+
+def test_names_choose_a_part_of_a_run(tmp_path):
+    write(tmp_path / "set", task("one") | task("two"))
+    write(
+        tmp_path, {"run/one.py": "", "run/two.py": "", "run/of_another_set.json": solution({"main.py": ""})}
+    )
+    assert samples(tmp_path, "TWO") == [("two", "sample_0", "two.py")]
+    with pytest.raises(UsageError, match="'too' is none"):
+        samples(tmp_path, "too")
+    judged(tmp_path, "run", "two", "--problems", "set", "--solutions", "run", "--device", "cpu")
+    assert json.loads(kernelgauge(tmp_path, "score", "out", "--json").stdout)["problems"] == 1
+    assert kernelgauge(tmp_path, "run", "--resume", "-o", "out").returncode == 1
+
+
+@pytest.mark.parametrize(("file", "backend"), [("a.cu", "cuda"), ("a.cpp", "cpp"), ("a.py", "triton")])
+def test_a_listing_names_a_solutions_back_end(tmp_path, file, backend):
+    write(tmp_path, {"a.json": solution({file: KERNEL}, f"{file}::run")})
+    assert guess_file_backend(tmp_path / "a.json") == backend
 
 
 def test_a_folder_with_no_file_of_a_problem_is_refused(tmp_path):
@@ -479,6 +500,12 @@ def of_workload(**changes):
         (of_workload(axes={"rows": 2**48}), r"the size 'rows \* cols' is 1\.8"),
         (of_workload(inputs={"x": STORED | {"path": "a/" * 10**3 + "x.safetensors"}}), r"length.*\.path`"),
         (of_workload(inputs={"divisr": {"type": "scalar", "value": 3}}), r"jsonl:1: `inputs` has 'divisr'"),
+        (of_workload(inputs={"x": {"type": "\ud800"}}), r"workload\.jsonl:1"),
+        (of_workload(inputs={"x": {"type": "random"}, "divisor": {}}), r"`inputs\['divisor'\]`"),
+        (
+            {"third/definition.json": DEFINITION | {"axes": {f"a{n}": {"type": "var"} for n in range(201)}}},
+            "<= 200 - at `axes`",
+        ),
         (of_workload(axes={}), r"workload\.jsonl:1: the axis rows has no value"),
         (of_workload(axes={"rows": -1}), r"workload\.jsonl:1.*`axes"),
         (of_workload(inputs={"x": {"type": "custom"}}), "`custom`"),

@@ -59,7 +59,22 @@ def filled_outside_torch(x):
     return out
 
 
-@pytest.mark.parametrize("call", [torch.linalg.inv, lambda x: torch.fft.fft(x @ x), filled_outside_torch])
+def test_a_buffer_that_is_never_used_changes_no_count():
+    def with_spare(x):
+        return [torch.empty_like(x), x @ x][1]
+
+    assert count_work(with_spare, torch.randn(8, 8)) == Work(2 * 8**3, 2 * 64 * 4)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.linalg.inv,
+        lambda x: torch.fft.fft(x @ x),
+        filled_outside_torch,
+        lambda x: filled_outside_torch(x) @ x,
+    ],
+)
 def test_arithmetic_with_no_formula_gives_none(call):
     work = count_work(call, torch.randn(8, 8))
     assert work.flops is None
