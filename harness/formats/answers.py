@@ -18,6 +18,7 @@ _OPENING = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+#.-]*)[^`]*")
 _OPENING_AFTER_PROSE = re.compile(r"[^`]+(`{3,})(\w*)\s*")
 _TAGS_AT_THE_END = re.compile(r"(\s*<[^<>]{1,40}>){0,5}\s*$")  # such as </answer> or <|im_end|>
 _FIRST_CODE = re.compile(r"import \w|from [\w.]+ import |class \w+[(:]")
+_ANY_CODE = re.compile(rf"\s*(?:{_FIRST_CODE.pattern}|def \w+\(|\w+\s*=)")
 _BUILT_IN = {*dir(builtins), "__file__"}
 
 
@@ -62,7 +63,7 @@ def is_raw(text: str) -> bool:
     """Whether text that has no file name is an answer, and not plain code."""
     lines = text.split("\n")
     has_fence = any("```" in line and not line.lstrip().startswith("#") for line in lines)
-    has_code = any(map(_FIRST_CODE.match, lines)) or MODEL_NEW in text
+    has_code = any(map(_ANY_CODE.match, lines))
     return (has_fence or not has_code) and _Block(0, lines).tree is None
 
 
