@@ -1,9 +1,9 @@
 """Turns what --solutions names into candidates."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from harness.core import kernelbench
@@ -13,7 +13,7 @@ from harness.core.text import natural
 from harness.formats import FORMATS, solution_json
 from harness.formats.base import Sample
 from harness.formats.files import candidate_at
-from harness.formats.named_samples import named_samples
+from harness.formats.named_samples import named_files, numbered
 
 # Takes a problem's name and where it stands. None is for one that was not selected.
 FindProblem = Callable[[str, str], Problem | None]
@@ -36,16 +36,20 @@ def read_batches(paths: Sequence[Path], problems: Sequence[str], find: FindProbl
 
 
 def _samples(path: Path, problems: Sequence[str]) -> Iterable[Sample]:
-    """The format of answers takes any file. In a folder, named samples are numbered after a format's."""
+    """The format of answers takes any file. In a folder, a format's samples come before named ones."""
     found = next((found for each in FORMATS if (found := each.samples(path)) is not None), ())
     if not path.is_dir():
         return found
-    named = {each.path: each for each in named_samples(path, problems)}
-    samples = [each for each in found if each.path not in named]
-    parts = {part for each in samples for part in solution_json.files_of(each.path)}
-    counts = Counter(each.problem for each in samples)
-    for each in (each for each in named.values() if each.path not in parts):
-        samples.append(replace(each, number=counts[each.problem] + each.number))
+    named = named_files(path, problems)
+    taken = set(chain(*named.values()))
+    by_problem = defaultdict(list)
+    for sample in (each for each in found if each.path not in taken):
+        by_problem[sample.problem].append(sample)
+    parts = {part for each in chain(*by_problem.values()) for part in solution_json.files_of(each.path)}
+    for name, files in named.items():
+        if files := [file for file in files if file not in parts]:
+            by_problem[name] = numbered(name, [*(each.path for each in by_problem[name]), *files])
+    samples = list(chain(*by_problem.values()))
     if not samples:
         hint = "Name a folder of level_1_problem_19_sample_0_kernel.py or PROBLEM.py, or a .jsonl file."
         raise UsageError(f"--solutions {path} holds no samples.", hint)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness.core import kernelbench
@@ -16,16 +16,20 @@ from harness.formats.helpers import helpers_of
 _NUMBER = re.compile(r"sample_?(\d{1,9})", re.I)
 
 
-def named_samples(folder: Path, problems: Iterable[str]) -> Iterator[Sample]:
+def named_files(folder: Path, problems: Iterable[str]) -> dict[str, list[Path]]:
     """PROBLEM.py is a problem's only sample, and PROBLEM/ holds several. KernelBench has its own layouts."""
     alone = {path.stem.lower(): path for path in _solution_files(folder)}
-    for name in (each for each in problems if not kernelbench.level_and_number(each)):
-        files = [*filter(None, [alone.get(name.lower())]), *_without_helpers(_solution_files(folder / name))]
-        stated = [int(found[1]) for path in files if (found := _NUMBER.search(path.stem))]
-        numbers = stated if len(stated) == len(files) else range(len(files))
-        yield from (
-            Sample(name, number, path, str(path)) for number, path in zip(numbers, files, strict=True)
-        )
+    return {
+        name: [*filter(None, [alone.get(name.lower())]), *_without_helpers(_solution_files(folder / name))]
+        for name in problems
+        if not kernelbench.level_and_number(name)
+    }
+
+
+def numbered(problem: str, files: list[Path]) -> list[Sample]:
+    stated = [int(found[1]) for path in files if (found := _NUMBER.search(path.stem))]
+    numbers = stated if len(stated) == len(files) else range(len(files))
+    return [Sample(problem, number, path, str(path)) for number, path in zip(numbers, files, strict=True)]
 
 
 def _solution_files(folder: Path) -> list[Path]:

@@ -150,9 +150,8 @@ class Workspace:
             raise UsageError(f"{where} solves '{printable(name, 80)}', and there is no such problem.", hint)
 
         if not (found := read_batches(paths, self.problem_names(), find)):
-            raise UsageError(
-                "No sample solves one of the chosen problems.", "Check --level and --problem-ids."
-            )
+            hint = "Check the problems that you named." if targets else "Check --level and --problem-ids."
+            raise UsageError("No sample solves one of the chosen problems.", hint)
         return self._completed(found)
 
     def loose(self, reference: Path, paths: Sequence[Path]) -> list[Candidate]:

@@ -165,7 +165,7 @@ def _alias(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _template(expected: Any) -> Any:
-    leaves = map_tensors(lambda each: torch.empty_like(each, device="meta"), flatten(expected))
+    leaves = map_tensors(lambda t: t.new_empty_strided(t.shape, t.stride(), device="meta"), flatten(expected))
     return with_leaves(expected, leaves)
 
 

@@ -51,8 +51,10 @@ class Entry:
 
 
 def _like(value: Any, template: Any) -> Any:
-    """The model's next step may be a view, which needs the original's strides."""
+    """The model's next step may be a view, which needs the original's strides, with or without gaps."""
     if not isinstance(value, torch.Tensor) or value.stride() == template.stride():
+        return value
+    if value.stride() == torch.empty_like(template).stride():
         return value
     return torch.empty_like(template, device=value.device).copy_(value)
 

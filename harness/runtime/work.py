@@ -30,6 +30,7 @@ _SHAPE_ONLY = _EMPTY | _names(
 _GATHERS = _names("embedding index index_select gather take")
 _BAGS = _names("_embedding_bag _embedding_bag_forward_only")
 _SCATTERS = _names("index_put _index_put_impl index_copy index_add scatter scatter_add scatter_reduce")
+_FILLS = _SHAPE_ONLY | _SCATTERS | _names("bernoulli uniform normal")
 _MOVES = _SHAPE_ONLY | _GATHERS | _BAGS | _SCATTERS
 # Like pointwise operators and reductions, these do a few operations an element, so memory bounds them.
 _LIGHT = _MOVES | _names(
@@ -76,10 +77,11 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
     with _unfused(), torch_private.uncompiled(), _Counter() as counter:
         output = call(*args, **kwargs)
     new = [each for each in _dense(flatten(output)) if _storage(each) in counter.made]
-    # A kernel that is no operator has filled such a tensor, and may have read any input.
-    is_opaque = counter.read_unwritten or not counter.unwritten.isdisjoint(map(_storage, new))
-    if is_opaque:
-        for tensor in _dense((args, kwargs)):
+    given = _dense((args, kwargs))
+    is_spare = counter.unwritten.isdisjoint(map(_storage, new)) and all(map(counter.read.has, given))
+    # Else a kernel that is no operator has filled it, and may have read any input.
+    if is_opaque := counter.read_unwritten or bool(counter.unwritten and not is_spare):
+        for tensor in given:
             counter.read.add(tensor)
     moved = counter.read.total() + counter.written.total() + sum(map(_bytes, new))
     is_mostly_light = counter.light > max(_LIGHT_OPERATIONS_A_BYTE * moved, counter.flops)
@@ -109,6 +111,9 @@ class _Traffic:
             views[tensor.storage_offset(), _bytes(tensor)] = _bytes(tensor)
         else:
             views[len(views)] = min(at_most, _bytes(tensor))
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        return (_storage(tensor), tensor.untyped_storage().nbytes()) in self._views
 
     def total(self) -> int:
         return sum(min(sum(views.values()), size) for (_, size), views in self._views.items())
@@ -173,8 +178,8 @@ class _Counter(DispatchMode):
         for tensor in given[1:] if name in _SHAPE_ONLY else given:
             if _storage(tensor) not in self.made:
                 self.read.add(tensor, part if tensor is given[0] else None)
-            elif _storage(tensor) in self.unwritten and _storage(tensor) not in map(_storage, results):
-                self.read_unwritten = True
+        operands = _dense(args[1:] if name in _FILLS else args)  # `out` is a keyword
+        self.read_unwritten |= not self.unwritten.isdisjoint(map(_storage, operands))
         for tensor in results:
             self.unwritten.discard(address := _storage(tensor))
             if address not in map(_storage, given):

@@ -379,7 +379,8 @@ def test_a_solution_for_a_name_that_two_problems_have_is_refused(tmp_path):
         ("two/try10.py two/try9.py two/shared.py", {"try9.py": 0, "try10.py": 1}),
         ("two/sample_1.py two/sample_10.md", {"sample_1.py": 1, "sample_10.md": 10}),
         ("third/solution.json third/main.py two.py", {"solution.json": 0, "two.py": 0}),
-        ("third/a.json third/a.md third/b.py", {"a.json": 0, "b.py": 2}),
+        ("third/a.json third/a.md third/b.py", {"a.json": 0, "b.py": 1}),
+        ("third/sample_1.json third/sample_0.py third/main.py", {"sample_0.py": 0, "sample_1.json": 1}),
     ],
 )
 def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path, names, wanted):

@@ -249,7 +249,7 @@ def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_th
 class Parts(nn.Module):
     def forward(self, x):
         y = x.exp()
-        return {"y": y, "same": y.clone(), "x": x.clone(), "first": y[0]}
+        return {"y": y, "same": y.clone(), "x": x.clone(), "first": y[:, 0]}
 
 
 PARTS = """\
@@ -265,7 +265,7 @@ def test_a_write_into_an_output_changes_what_it_did_before(tmp_path):
     harness.capture(nn.Sequential(model), (torch.randn(4, 8),), root=tmp_path, modules=Parts)
     (folder := tmp_path / "solutions/parts").mkdir(parents=True)
     (tmp_path / "config.yaml").write_text(CONFIG)
-    for name, first in {"view": "y[0]", "no_view": "y[0].clone()"}.items():
+    for name, first in {"view": "y[:, 0]", "no_view": "y[:, 0].clone()"}.items():
         (folder / f"{name}.py").write_text(PARTS.format(first))
         kernelgauge(
             tmp_path, "run", f"parts/{name}", "--config", "config.yaml", "--device", "cpu", "-o", name

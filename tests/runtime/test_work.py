@@ -59,6 +59,13 @@ def filled_outside_torch(x):
     return out
 
 
+def with_scratch(x):
+    scratch, out = torch.empty_like(x), torch.zeros_like(x)
+    scratch.numpy()[:] = x.numpy()
+    out.numpy()[:] = scratch.numpy()
+    return out
+
+
 def test_a_buffer_that_is_never_used_changes_no_count():
     def with_spare(x):
         return [torch.empty_like(x), x @ x][1]
@@ -72,6 +79,8 @@ def test_a_buffer_that_is_never_used_changes_no_count():
         torch.linalg.inv,
         lambda x: torch.fft.fft(x @ x),
         filled_outside_torch,
+        with_scratch,
+        lambda x: filled_outside_torch(x).relu_(),
         lambda x: filled_outside_torch(x) @ x,
     ],
 )
