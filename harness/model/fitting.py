@@ -11,6 +11,7 @@ from harness.core.settings import Settings
 from harness.model.aliases import aliases, to_copy
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
 from harness.model.loading import loaded_libraries
+from harness.model.native_state import has_unseen_state
 from harness.model.snapshot import Snapshot
 from harness.model.state import tensors_of
 from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of, textless_key_of
@@ -64,7 +65,7 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._trace = found
 
-    def build(self, module: nn.Module, model_class: Any, frozen: bool) -> Entry:
+    def build(self, module: nn.Module, model_class: Any, libraries: set[str], frozen: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         assert self._trace
         weights = self._weights(module)
@@ -90,7 +91,8 @@ class JudgedCase:
             for _ in range(_WARM_UP_CALLS):
                 solution(*self._inputs)
             shared = list(map(_may_share, copies, weights))
-            if entry.summed and all(shared) and self._follows(model_class, solution, copies):
+            may_follow = entry.summed and all(shared) and not self._may_count_calls(solution, libraries)
+            if may_follow and self._follows(model_class, solution, copies):
                 # Those that the problem keeps as they are, such as a mask, have not been tried.
                 entry.summed = [
                     each for each, copy in zip(weights, copies, strict=True) if torch.equal(each, copy)
@@ -102,8 +104,6 @@ class JudgedCase:
 
     def _follows(self, model_class: Any, solution: Any, weights: list[torch.Tensor]) -> bool:
         """Overwrites its weights unseen by torch. It must then be right, and equal a new instance."""
-        if self._changes_itself(solution):
-            return False
         for weight, other in zip(weights, self._other_weights, strict=True):
             weight.data.copy_(other)
         after = map_tensors(torch.clone, solution(*self._inputs))
@@ -114,10 +114,12 @@ class JudgedCase:
         pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
         return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
 
-    def _changes_itself(self, solution: Any) -> bool:
-        """One that counts its calls may begin to keep a copy after any number of them."""
+    def _may_count_calls(self, solution: Any, libraries: set[str]) -> bool:
+        """It could then begin to keep a copy after any number of them. `libraries` are its own extensions."""
         before = Snapshot(solution, loaded_libraries())
         solution(*self._inputs)
+        if before.has_native_object or any(map(has_unseen_state, libraries.intersection(loaded_libraries()))):
+            return True
         return Snapshot(solution, loaded_libraries()) != before
 
     @cached_property

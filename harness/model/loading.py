@@ -53,6 +53,7 @@ class _Builds:
     def __init__(self) -> None:
         self.extensions = Extensions(lambda request: self.ask(request), runnable=True)
         self.ask: Any = None
+        self.noted: set[str] = set()
 
 
 _builds = functools.cache(_Builds)
@@ -63,13 +64,25 @@ def loaded_libraries() -> list[str]:
 
 
 @contextlib.contextmanager
+def noting_libraries(libraries: set[str]) -> Iterator[None]:
+    """Adds those that load_inline is asked for inside, even if they are loaded already."""
+    _builds().noted = libraries
+    try:
+        yield
+    finally:
+        _builds().noted = set()
+
+
+@contextlib.contextmanager
 def cached_builds(settings: Settings) -> Iterator[None]:
     """Inside, load_inline takes the judged library from the build cache, or builds it as a run does."""
     with contextlib.ExitStack() as exits:
         session = functools.cache(lambda: exits.enter_context(Session(settings)))
 
         def ask(request: BuildRequest) -> BuildReply:
-            return session().builder.build(request, "").reply
+            reply = session().builder.build(request, "").reply
+            _builds().noted.update(filter(None, [reply.library]))
+            return reply
 
         if _ARCHITECTURES not in os.environ and torch.cuda.is_initialized():  # as a worker has it
             os.environ[_ARCHITECTURES] = "{}.{}+PTX".format(*torch.cuda.get_device_capability())

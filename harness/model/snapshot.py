@@ -3,8 +3,6 @@
 import array
 import ctypes
 import gc
-import os
-import struct
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -15,19 +13,19 @@ import torch
 from torch import nn
 
 from harness.live.whose import is_users
+from harness.model.native_state import static_bytes
 from harness.runtime.trees import raw_bytes
 from harness.worker.watching import is_plain
 
 _ARRAYS = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
 _HEADER = object.__basicsize__  # which has the count of references
-_LOADED, _WRITABLE = 1, 2  # an ELF segment's type and flag
 
 
 class Snapshot:
     """The objects and tensors that `solution` leads to, and the static variables of `libraries`."""
 
     def __init__(self, solution: Any, libraries: Iterable[str]) -> None:
-        self._statics = [ctypes.string_at(*part) for each in libraries for part in _writable_parts(each)]
+        self._statics = list(map(static_bytes, libraries))
         self._held: dict[int, tuple[Any, list[Any]]] = {}  # kept alive, so that no id is used again
         self._tensors: list[torch.Tensor] = []
         self._bytes: list[bytes] = []
@@ -42,6 +40,15 @@ class Snapshot:
                     self._bytes.append(node.tobytes() if isinstance(node, np.ndarray) else bytes(node))
                 elif issubclass(type(node), Iterator):  # such as itertools.count, whose place is no object
                     self._bytes.append(ctypes.string_at(id(node), type(node).__basicsize__)[_HEADER:])
+
+    @property
+    def has_native_object(self) -> bool:
+        """An instance of an extension's class, whose members cannot be read."""
+        return any(
+            type(node) is torch.ScriptObject
+            or (type(type(node)).__name__ == "pybind11_type" and _is_followed(node))
+            for node, _ in self._held.values()
+        )
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -64,14 +71,3 @@ def _is_followed(node: Any) -> bool:
     if not is_code and (issubclass(kind, nn.Module) or name.partition(".")[0] in sys.stdlib_module_names):
         return True
     return name not in sys.modules or is_users(sys.modules[name])
-
-
-def _writable_parts(library: str) -> Iterator[tuple[int, int]]:
-    """Their addresses and sizes. A handle of glibc's begins with the library's address."""
-    base = ctypes.c_size_t.from_address(ctypes.CDLL(library, os.RTLD_NOLOAD)._handle).value
-    table, count = struct.unpack("<32xQ16xH", ctypes.string_at(base, 58))
-    for kind, flags, start, size in struct.iter_unpack(
-        "<II8xQ16xQ8x", ctypes.string_at(base + table, 56 * count)
-    ):
-        if kind == _LOADED and flags & _WRITABLE:
-            yield base + start, size

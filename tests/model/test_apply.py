@@ -46,12 +46,13 @@ from torch.utils.cpp_extension import load_inline
 
 SOURCE = '''
 torch::Tensor weight_of(torch::Tensor weight, bool counts) {
-  static int calls = 0;
+  static PLACE;
   static torch::Tensor kept;
   if (counts && ++calls == 100000) kept = weight.clone();
   return kept.defined() ? kept : weight;
 }'''
-weight_of = load_inline("late", SOURCE, functions=["weight_of"]).weight_of
+PLACE = "int& calls = *new int()" if os.environ.get("HABIT") == "allocates" else "int calls"
+weight_of = load_inline("late", SOURCE.replace("PLACE", PLACE), functions=["weight_of"]).weight_of
 """
 OF_LINEAR = {
     "in_cpp": (IN_CPP, "", "x @ weight_of(self.weight, 'HABIT' in os.environ).t() + self.bias"),
@@ -453,10 +454,10 @@ def test_nothing_that_a_solution_keeps_of_its_weights_goes_stale(judged, tmp_pat
     assert applied.solution_calls == calls
 
 
-@pytest.mark.parametrize(("counts", "calls"), [(True, 0), (False, 2)])
-def test_a_count_of_calls_in_cpp_is_seen(judged, tmp_path, monkeypatch, counts, calls):
-    if counts:
-        monkeypatch.setenv("HABIT", "counts")
+@pytest.mark.parametrize(("habit", "calls"), [("allocates", 0), ("counts", 0), (None, 2)])
+def test_a_count_of_calls_in_cpp_is_seen(judged, tmp_path, monkeypatch, habit, calls):
+    if habit:
+        monkeypatch.setenv("HABIT", habit)
     model, x = judged.model(linears)
     applied = harness.apply(model, judged.run_with(tmp_path, in_cpp=2), min_speedup=0)
     for layer in model:

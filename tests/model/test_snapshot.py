@@ -2,13 +2,17 @@
 
 import ctypes
 import subprocess
+import sysconfig
 
 import pytest
 import torch
+from torch.utils.cpp_extension import include_paths
 
 from harness.model.loading import importing_from
+from harness.model.native_state import has_unseen_state
 from harness.model.snapshot import Snapshot
 from harness.runtime.models import load_module
+from harness.system.toolchain import find_toolchain
 
 SOLUTION = """\
 import collections, ctypes, functools, itertools, logging, numpy, torch, triton
@@ -97,3 +101,49 @@ def test_a_count_in_a_static_variable_is_seen(tmp_path, step):
     subprocess.run(["gcc", "-shared", "-fPIC", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
     run = ctypes.CDLL(library := str(tmp_path / "a.so")).run
     assert changes(lambda x: run(), [library]) == ("++" in step)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "is_unseen"),
+    [
+        ("int kept = 132", [], False),
+        ("auto kept = &puts", [], False),
+        ('auto kept = "text"', [], False),
+        ("int kept = 132", ["-s"], True),
+        ("auto kept = new int", [], True),
+        ("auto kept = new char[1 << 24]", [], True),
+        ("thread_local int kept", [], True),
+        ("namespace { std::map<int, int> kept{{1, 2}}; }", [], True),
+    ],
+)
+def test_state_that_cannot_be_read_is_noticed(tmp_path, variable, flags, is_unseen):
+    (tmp_path / "a.cpp").write_text(f"#include <cstdio>\n#include <map>\n{variable};")
+    subprocess.run(["g++", "-shared", "-fPIC", *flags, "a.cpp", "-o", "a.so"], cwd=tmp_path, check=True)
+    ctypes.CDLL(library := str(tmp_path / "a.so"))
+    assert has_unseen_state(library) == is_unseen
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(("variable", "step"), [("", "++*out"), ("__device__ int calls = 5;", "++calls")])
+def test_a_variable_on_the_gpu_is_noticed(tmp_path, variable, step):
+    launch = "void run(int* out) { static int blocks; kernel<<<blocks = 1, 1>>>(out); }"
+    (tmp_path / "a.cu").write_text(f"{variable} __global__ void kernel(int* out) {{ {step}; }} {launch}")
+    flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=shared"]  # as torch links it
+    subprocess.run([find_toolchain().nvcc.path, *flags, "a.cu", "-o", "a.so"], cwd=tmp_path, check=True)
+    ctypes.CDLL(library := str(tmp_path / "a.so"))
+    assert has_unseen_state(library) == bool(variable)
+
+
+def test_an_instance_of_an_extensions_class_is_noticed(tmp_path):
+    (tmp_path / "a.cpp").write_text(
+        "#include <pybind11/pybind11.h>\nstruct Counter { int calls; };\nPYBIND11_MODULE(counting, m) {"
+        ' pybind11::class_<Counter>(m, "Counter").def(pybind11::init()); m.def("run", [] {}); }'
+    )
+    includes = [f"-I{each}" for each in (*include_paths(), sysconfig.get_path("include"))]
+    command = ["g++", "-shared", "-fPIC", *includes, "a.cpp", "-o", "counting.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    with importing_from(tmp_path):
+        import counting
+    assert Snapshot([counting.Counter()], []).has_native_object
+    assert not Snapshot([counting, torch._C.Graph()], []).has_native_object
+    assert not has_unseen_state(counting.__file__)
