@@ -16,6 +16,7 @@ from harness.system.readable import HINT, Readable, is_below, resolved
 _MAX_LOG_BYTES = 4 * 2**20
 _MAX_PATHS = 20_000
 _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl", ".inc", ".c", ".cc", ".cpp", ".cxx", ".cu")
+_NOT_NATIVE = (".py", ".pyc", ".md", ".rst")
 _END_OF_A_STRING = re.compile(r"""(?<![\w.-])[\w.-]+(?=\\?["'])""")
 _CONFINED = f"it is confined, and writes only to tempfile.gettempdir(); {HINT}"
 
@@ -64,8 +65,8 @@ class ReadLog:
             self._note_refusal(path)
         opened = self._opened.union(() if self._mark is None else self._opens.since(self._mark))
         for path in opened - self._reads.keys():
-            # Audit events tell exactly who reads a module, but not in another program.
-            is_known = path.endswith((".py", ".pyc")) or (path.endswith(_HEADERS) and not with_headers)
+            # Audit events tell exactly who reads a module or prose, but not in another program.
+            is_known = path.endswith(_NOT_NATIVE) or (path.endswith(_HEADERS) and not with_headers)
             is_wanted = self._ran_a_program or not is_known
             if is_wanted and is_below(resolved(path) or "/", self._own):
                 logged.add(path)

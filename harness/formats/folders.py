@@ -1,10 +1,11 @@
 """Lists the files in a folder that may be candidates."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness.core.errors import UsageError
-from harness.core.text import read_source
+from harness.core.text import natural, read_source
 from harness.formats.outline import Outline
 
 _NO_ANSWER = re.compile(r"^(readme|notes?|todo|licen[cs]e|changelog|requirements|cmakelists)\b|prompt$", re.I)
@@ -32,3 +33,7 @@ def defines_model_new(path: Path) -> bool:
         return Outline(read_source(path)).defines("ModelNew")
     except UsageError:
         return True  # so that it gets a row that says why it cannot be read
+
+
+def in_order(files: Iterable[Path]) -> list[Path]:
+    return sorted(files, key=lambda path: natural(str(path.with_suffix(""))))

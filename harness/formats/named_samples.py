@@ -7,13 +7,13 @@ from pathlib import Path
 
 from harness.core import kernelbench
 from harness.core.errors import UsageError
-from harness.core.text import natural, read_source
+from harness.core.text import read_source
 from harness.formats.answers import SUFFIXES
 from harness.formats.base import Sample
-from harness.formats.folders import is_note, python_files, visible_files
+from harness.formats.folders import in_order, is_note, python_files, visible_files
 from harness.formats.helpers import helpers_of
 
-_NUMBER = re.compile(r"sample_?(\d{1,9})", re.I)
+_NUMBER = re.compile(r"(?<![a-z])sample_?(\d{1,9})(?![a-z\d])", re.I)
 
 
 def named_files(folder: Path, problems: Iterable[str]) -> dict[str, list[Path]]:
@@ -27,9 +27,16 @@ def named_files(folder: Path, problems: Iterable[str]) -> dict[str, list[Path]]:
 
 
 def numbered(problem: str, files: list[Path]) -> list[Sample]:
-    stated = [int(found[1]) for path in files if (found := _NUMBER.search(path.stem))]
+    files = in_order(files)
+    stated = [int(found[1]) for path in files if (found := _NUMBER.search(_own_name(path, problem)))]
     numbers = stated if len(stated) == len(files) else range(len(files))
     return [Sample(problem, number, path, str(path)) for number, path in zip(numbers, files, strict=True)]
+
+
+def _own_name(path: Path, problem: str) -> str:
+    """Without the problem's, which may be grid_sample_2. A sample may have a folder in the problem's."""
+    name = f"{path.stem} {path.parent.name}" if path.parent.parent.name == problem else path.stem
+    return name.lower().removeprefix(problem.lower())
 
 
 def _solution_files(folder: Path) -> list[Path]:
@@ -38,7 +45,7 @@ def _solution_files(folder: Path) -> list[Path]:
         path for path in visible_files(folder) if path.suffix.lower() in SUFFIXES and not is_note(path)
     )
     by_stem = {path.stem: path for path in (*answers, *python_files(folder))}
-    return [by_stem[stem] for stem in sorted(by_stem, key=natural) if stem != "reference"]
+    return [path for stem, path in by_stem.items() if stem != "reference"]
 
 
 def _without_helpers(files: list[Path]) -> list[Path]:

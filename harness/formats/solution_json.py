@@ -11,6 +11,7 @@ from harness.core.errors import UsageError
 from harness.core.text import MAX_SOURCE_BYTES, read_text, shown
 from harness.formats.answers import SUFFIXES
 from harness.formats.base import Code, Format, Sample
+from harness.formats.folders import in_order
 from harness.formats.generated import checked, files_below, parse_json
 
 # Published solutions name the standard of their torch. Each torch sets its own, and a newer one refuses this.
@@ -67,7 +68,7 @@ FORMAT = _SolutionJson()
 
 def by_definition(folder: Path) -> dict[str, list[Path]]:
     found = defaultdict(list)
-    for path in filter(FORMAT.is_candidate, files_below(folder, "*.json")):
+    for path in filter(FORMAT.is_candidate, in_order(files_below(folder, "*.json"))):
         found[_definition_of(path)].append(path)
     return found
 

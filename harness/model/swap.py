@@ -54,9 +54,15 @@ def _like(value: Any, template: Any) -> Any:
     """The model's next step may be a view, which needs the original's strides, with or without gaps."""
     if not isinstance(value, torch.Tensor) or value.stride() == template.stride():
         return value
-    if value.stride() == torch.empty_like(template).stride():
-        return value
-    return torch.empty_like(template, device=value.device).copy_(value)
+    dense = _dense_strides(template.shape, template.stride())
+    return value if value.stride() == dense else value.new_empty_strided(value.shape, dense).copy_(value)
+
+
+@functools.cache
+def _dense_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """An expanded axis goes outermost, so that it parts no two that a view could merge."""
+    order = sorted(range(len(shape)), key=lambda axis: (strides[axis] != 0, -strides[axis]))
+    return torch.empty_permuted(shape, order, device="meta").stride()
 
 
 def inner_hooks(module: nn.Module) -> list[dict[int, Any]]:

@@ -105,7 +105,7 @@ def _entry(sample: Any) -> dict[str, Any]:
     KernelBench's script counts a null as wrong.
     """
     runtime = sample.lenient_time_us / 1e3 if sample.lenient_time_us else -1.0
-    metadata = {"hardware": sample.device_name, "kernelgauge": sample.why}
+    metadata = {"hardware": sample.device_name, "device": sample.device, "kernelgauge": sample.why}
     message = first_line(sample.message)
     compiled: bool | None = sample.lenient != kernelbench.NOT_COMPILED
     if not sample.is_judged:

@@ -49,12 +49,12 @@ def _lacking_cases(rows: pd.DataFrame, cases: Cases) -> pd.Series:
 
 
 def other_groups(results: pd.DataFrame, chosen: Sequence[str], cases: Cases, run: str = "") -> list[Group]:
-    """One for each run. Where a run has no numbered samples, a problem's best solution is its only one."""
+    """One for each run. Unless a run has only numbered samples, a problem's best solution is its only one."""
     groups = []
     for _, rows in candidates_of(results, run).groupby("run"):
         problems = {name: name for name in sorted({*rows.problem, *map(escape, chosen)})}
-        is_best_of = bool(rows.sample_id.isna().all())
-        samples = _merge_cases(rows if is_best_of else rows.dropna(subset="sample_id"), cases)
+        is_best_of = bool(rows.sample_id.isna().any())
+        samples = _merge_cases(rows, cases)
         samples = _best(samples).assign(sample_id=0) if is_best_of else samples
         samples = samples.assign(problem_id=samples.problem).reset_index(drop=True)
         name = next(records(rows[:1])).run

@@ -45,7 +45,8 @@ def render_scores(groups: Sequence[Group], console: Console) -> None:
         for rules, each in scores.items():
             if each["untimed"] and each["geometric_mean"]:
                 untimed = count(each["untimed"], "right sample")
-                say(console, f"The {rules} fast_p and mean leave out {untimed} with no speedup.", "yellow")
+                note = f"The {rules} mean leaves out {untimed} with no speedup, which is not fast in fast_p."
+                say(console, note, "yellow")
             if each["no_limit"] and each["sol_score"] is not None:
                 left_out = count(each["no_limit"], "right sample")
                 say(console, f"The {rules} SOL score leaves out {left_out} with no known limit.", "yellow")

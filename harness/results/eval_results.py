@@ -126,7 +126,7 @@ def _result(level: int, number: int, entry: Any, path: Path) -> Result:
         solution=kernelbench.sample_name(sample),
         case="default",
         backend="unknown",
-        device="cuda:0",
+        device="cpu" if metadata.get("device") == "cpu" else "cuda:0",
         status=Status.SKIPPED,
         message=next((printable(str(metadata[key])) for key in _MESSAGE_KEYS if metadata.get(key)), None),
         protocol=kernelbench.PROTOCOL,

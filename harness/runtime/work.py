@@ -78,7 +78,8 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
         output = call(*args, **kwargs)
     new = [each for each in _dense(flatten(output)) if _storage(each) in counter.made]
     given = _dense((args, kwargs))
-    is_spare = counter.unwritten.isdisjoint(map(_storage, new)) and all(map(counter.read.has, given))
+    is_all_used = all(counter.read.has(each) or counter.written.has(each) for each in given)
+    is_spare = is_all_used and counter.unwritten.isdisjoint(map(_storage, new))
     # Else a kernel that is no operator has filled it, and may have read any input.
     if is_opaque := counter.read_unwritten or bool(counter.unwritten and not is_spare):
         for tensor in given:
@@ -178,7 +179,8 @@ class _Counter(DispatchMode):
         for tensor in given[1:] if name in _SHAPE_ONLY else given:
             if _storage(tensor) not in self.made:
                 self.read.add(tensor, part if tensor is given[0] else None)
-        operands = _dense(args[1:] if name in _FILLS else args)  # `out` is a keyword
+        overwrites = name in _FILLS or (name in _PRODUCTS and kwargs.get("beta") == 0)
+        operands = _dense(args[1:] if overwrites else args)  # `out` is a keyword
         self.read_unwritten |= not self.unwritten.isdisjoint(map(_storage, operands))
         for tensor in results:
             self.unwritten.discard(address := _storage(tensor))

@@ -1,6 +1,7 @@
 """--resume judges a row again when, and only when, a file that it came from has changed."""
 
 import os
+import subprocess
 
 import pytest
 from scenarios import REFERENCE, run, torch_candidate, write_problem
@@ -47,6 +48,7 @@ def test_a_change_to_any_file_that_was_read_is_noticed(tmp_path):
         "far.bin": "1",
         "solutions/tiny/_print.py": "print(1)",
         "library/far.py": "STEP = 1",
+        "library/notes.md": "1",
         "problems/helped/_step.py": "STEP = 1",
     }
     for name, text in (texts | {"solutions/tiny/.step": "1"}).items():
@@ -57,7 +59,13 @@ def test_a_change_to_any_file_that_was_read_is_noticed(tmp_path):
     path = os.pathsep.join(filter(None, (str(tmp_path / "library"), os.getenv("PYTHONPATH"))))
 
     # Judged alone, since a file that native code opens counts for every process that is at work just then.
-    run(tmp_path, "tiny/untouched", "--config", "quick.yaml", PYTHONPATH=path)
+    with subprocess.Popen(
+        ["sh", "-c", "while sleep 0.02; do : <library/notes.md; done"], cwd=tmp_path
+    ) as editor:
+        try:
+            run(tmp_path, "tiny/untouched", "--config", "quick.yaml", PYTHONPATH=path)
+        finally:
+            editor.kill()
     first = run(tmp_path, "tiny", "helped", "--resume", "--config", "quick.yaml", PYTHONPATH=path)
     right = dict.fromkeys(
         ("data", "module", "native", "program", "flag", "untouched", "of_helped"), "torch_only"

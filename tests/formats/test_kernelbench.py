@@ -119,6 +119,7 @@ def test_the_export_is_in_milliseconds_and_compares_as_the_same_rows(judged):
     changes = compare_results(read_frame(out / "kernelbench/level1"), read_frame(out)).changes
     assert list(changes.problem[changes.change.isin(["added", "removed"])]) == ["level2_1_Add"]
     assert not changes.fails.any()
+    assert set(read_frame(out / "kernelbench/level1").device) == {zeros.device}
     assert kernelgauge(judged[0], "report", "out/kernelbench/level1/eval_results.json").returncode == 0
 
 
@@ -184,7 +185,7 @@ def test_scores_say_what_has_no_time_and_what_was_timed_on_the_cpu(device):
     groups = group_results(with_sample_ids(to_frame(rows)), [])
     render_scores(groups, console := Console(record=True, width=120))
     text = console.export_text()
-    assert "leave out 1 right sample with no speedup" in text and groups[0].scores(STRICT)["untimed"] == 1
+    assert "leaves out 1 right sample with no speedup" in text and groups[0].scores(STRICT)["untimed"] == 1
     assert ("from the CPU" in text) == (device == "cpu")
 
 

@@ -381,6 +381,10 @@ def test_a_solution_for_a_name_that_two_problems_have_is_refused(tmp_path):
         ("third/solution.json third/main.py two.py", {"solution.json": 0, "two.py": 0}),
         ("third/a.json third/a.md third/b.py", {"a.json": 0, "b.py": 1}),
         ("third/sample_1.json third/sample_0.py third/main.py", {"sample_0.py": 0, "sample_1.json": 1}),
+        ("third/sample_1/solution.json third/sample_0.py", {"sample_0.py": 0, "solution.json": 1}),
+        ("third/try10.json third/try9.json", {"try9.json": 0, "try10.json": 1}),
+        ("third/a.py third/b.json", {"a.py": 0, "b.json": 1}),
+        ("two/upsample2.py third/grid_sample_3d.py", {"upsample2.py": 0, "grid_sample_3d.py": 0}),
     ],
 )
 def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path, names, wanted):

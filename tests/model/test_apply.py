@@ -247,6 +247,13 @@ def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_th
     assert not is_replaced("secret")
 
 
+def test_an_output_allows_the_views_that_an_expanded_one_did():
+    wanted = torch.randn(4, 5, 6).permute(2, 0, 1)[:, None].expand(6, 2, 4, 5)
+    template = torch.empty_strided(wanted.shape, wanted.stride(), device="meta")
+    output = swap.Entry(wanted.contiguous, [], {}, [], template)([])
+    assert torch.equal(output.view(6, 2, 20), wanted.view(6, 2, 20))
+
+
 class Parts(nn.Module):
     def forward(self, x):
         y = x.exp()

@@ -174,6 +174,11 @@ def test_a_named_solution_is_as_good_as_its_worst_case_and_a_problem_as_its_best
     assert "versions or cases of 1 problem" in score(a=rows, b=cases("p", "easy_case", 9.0) + rows[-2:])
 
 
+def test_a_solution_that_is_named_like_a_sample_hides_no_other():
+    line = json.loads(score("--json", a=cases("p", "best", 2.0) + cases("p", "sample_1", 1.0)))
+    assert line["strict"]["speedups"] == pytest.approx({"p": 2.0})
+
+
 @pytest.mark.parametrize("other", [0.5, "incorrect", "skipped"])
 def test_each_rule_has_its_own_best_solution(other):
     rows = cases("p", "other", other) + cases(

@@ -66,6 +66,10 @@ def with_scratch(x):
     return out
 
 
+def test_a_product_may_overwrite_an_empty_buffer():
+    assert count_work(lambda x: torch.empty_like(x).addmm_(x, x, beta=0), torch.randn(8, 8)).flops == 2 * 8**3
+
+
 def test_a_buffer_that_is_never_used_changes_no_count():
     def with_spare(x):
         return [torch.empty_like(x), x @ x][1]
