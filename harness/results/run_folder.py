@@ -82,7 +82,7 @@ class RunFolder:
         folder = cls(path, is_new)
         try:
             if command_of(path / _RECORD):
-                hint = "Pass --resume to continue it, or name another folder with -o."
+                hint = "Name another output folder, or continue the run with --resume on the command line."
                 raise UsageError(f"{path} already holds a run.", hint)
             folder._refuse(name for name in (*RUN_FILES, *outputs) if os.path.lexists(path / name))
             folder._refuse_foreign_files()
