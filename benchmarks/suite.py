@@ -60,9 +60,10 @@ def main() -> int:
         over_eager.append(best["speedup"])
         over_compile.append(over.pop(_COMPILE))
         over_others |= {f"{case} {name}": value for name, value in over.items()}
+        share = f"{best['ceiling_share']:.0%}" if best["bound"] else ""  # FP8 has no compute ceiling
         print(
-            f"| `{problem}` | {case.rpartition('-')[0]} | `{best['solution']}` | {best['time_us']:.1f} "
-            f"| {best['ceiling_share']:.0%} | {over_eager[-1]:.2f} | {over_compile[-1]:.2f} |"
+            f"| `{problem}` | {case.partition('-')[0]} | `{best['solution']}` | {best['time_us']:.1f} "
+            f"| {share} | {over_eager[-1]:.2f} | {over_compile[-1]:.2f} |"
         )
     if not over_eager:
         sys.exit("No case has both a timed solution and a timed torch.compile. This needs a GPU.")

@@ -2,19 +2,15 @@
 
 import contextlib
 import math
-import re
 import threading
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from harness.core.errors import UsageError
-from harness.core.records import Problem, digest
+from harness.core.records import digest
 from harness.core.result import Finding
-from harness.core.text import read_source
 from harness.evaluator.job import Job
+from harness.evaluator.self_timing import reference_may_time_itself
 from harness.evaluator.session import Session
 from harness.evaluator.worker import Worker
-from harness.formats.helpers import helpers_of
 from harness.protocol.judge import KEPT_SHARE_OF_MEMORY
 from harness.protocol.worker import WeighCall
 
@@ -24,14 +20,6 @@ _LIVE_COPIES, _KEPT_COPIES = 5, 25  # of a call's tensors: those at work, and th
 _UNKNOWN_PART = 0.25
 _WEIGHING_S = 10
 _REMEMBERED = 4096
-# Such code may choose its kernels by timing them where a worker cannot notice, and badly beside other jobs.
-_TIMES_ITSELF = re.compile(
-    r"cudnn\.benchmark\s*=\s*[^F\s]|benchmark\s*=\s*True|cudnnFind|utils\.benchmark|torch\.Event"
-    r"|[eE]ventElapsedTime|get_elapsed_time|event_elapsed_time|globaltimer|clock64"
-    r"|perf_counter|monotonic|timeit|datetime|\btime(?:_ns)?\(|from time import"
-    r"|chrono|clock_gettime|gettimeofday"
-)
-_TUNES = re.compile(r"autotune|torch\.compile")  # a worker notices these, but a judge does not
 
 
 class Footprints:
@@ -47,8 +35,7 @@ class Footprints:
         """Infinite for a job that needs the GPU alone."""
         problem = job.candidate.problem
         is_usual = job.purpose == "judge" and not (problem.is_script or problem.settings.sanitize)
-        reference = _text_of(problem)
-        if not is_usual or _TUNES.search(reference) or _TIMES_ITSELF.search(reference):
+        if not is_usual or reference_may_time_itself(problem):
             return math.inf
         key = digest(problem.content_hash, [asdict(job.setup(case, "meta")) for case in job.cases])
         with self._changing:
@@ -77,20 +64,3 @@ class Footprints:
     def _part(self, peak_bytes: int) -> float:
         kept = min(_KEPT_COPIES * peak_bytes, KEPT_SHARE_OF_MEMORY * self._memory_bytes)
         return (_CONTEXT_BYTES + kept + _LIVE_COPIES * peak_bytes) / (_USABLE_SHARE * self._memory_bytes)
-
-
-def may_time_itself(job: Job) -> bool:
-    return any(map(_TIMES_ITSELF.search, _code_of(job)))
-
-
-def _code_of(job: Job) -> Iterator[str]:
-    yield job.source
-    for path in helpers_of(job.candidate.path, job.source):
-        with contextlib.suppress(UsageError):  # it has gone since
-            yield read_source(path)
-
-
-def _text_of(problem: Problem) -> str:
-    with contextlib.suppress(UsageError):  # its judge will say so
-        return problem.source or read_source(problem.reference)
-    return ""

@@ -12,7 +12,6 @@ from harness.core.result import Finding, Status
 from harness.evaluator import ncu
 from harness.evaluator.building import without_gpu
 from harness.evaluator.conversation import Conversation
-from harness.evaluator.footprints import may_time_itself
 from harness.evaluator.job import Job
 from harness.evaluator.judge_pool import JudgePool
 from harness.evaluator.judge_process import JudgeProcess
@@ -20,6 +19,7 @@ from harness.evaluator.lenient import lenient_fields
 from harness.evaluator.profiled_job import ProfiledJob
 from harness.evaluator.sanitizing import sanitize
 from harness.evaluator.scripting import run_script
+from harness.evaluator.self_timing import may_time_itself
 from harness.evaluator.session import READY_TIMEOUT_S, Session
 from harness.evaluator.sharing import Share
 from harness.evaluator.worker import Worker

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import nn
 
 TOKENS = 2
-WARPS = 1  # with more, Triton spreads a token over the warps, and each round waits for them all
+WARPS = 1  # with more, a token is spread over the warps, and Triton 3.6 may not compile the gather
 
 
 @triton.jit

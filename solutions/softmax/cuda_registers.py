@@ -25,6 +25,8 @@ constexpr int PART = 8192;  // of a long row, for one block
 constexpr int AHEAD = 2;    // rows that are loading
 constexpr int BEHIND = 3;   // rows that wait for the team
 constexpr int SLOTS = AHEAD + 1 + BEHIND;
+static_assert(BEHIND > 0, "a block would wait for its own post");
+static_assert(PART % (4 * TEAM_THREADS) == 0, "each thread takes whole packs");
 
 template <int WIDTH>
 struct alignas(4 * WIDTH) Pack {

@@ -20,6 +20,7 @@ constexpr int LANES = 4;  // for each token
 constexpr int THREADS = 64;
 constexpr int BEST = 8;
 constexpr int MAX_EXPERTS = 256;
+static_assert(LANES == 4 || LANES == 8, "a lane holds from 8 to 64 experts");
 
 __device__ void order(float& high, float& low) {
     const float larger = fmaxf(high, low);

@@ -15,9 +15,10 @@ from scenarios import FIVE, REFERENCE, run, torch_candidate, triton_candidate, w
 from harness.core.settings import Settings
 from harness.evaluator import sharing
 from harness.evaluator.building import prepare
-from harness.evaluator.footprints import Footprints, may_time_itself
+from harness.evaluator.footprints import Footprints
 from harness.evaluator.job import read_job
 from harness.evaluator.local import LocalRunner
+from harness.evaluator.self_timing import may_time_itself
 from harness.evaluator.session import Session
 from harness.evaluator.sharing import SharedDevice
 from harness.evaluator.worker import Worker

@@ -58,10 +58,11 @@ def test_with_no_gpu_triton_is_interpreted_gluon_is_built_and_helion_is_skipped(
         for row in rows
         if row["status"] != "pass"
     }
+    helion = ("skipped", "interpreter_limit" if find_spec("helion") else "missing_language")
     assert others == {
         ("matmul_gelu", "triton_persistent"): ("built", "interpreter_limit"),  # it has inline assembly
         ("moe_router", "gluon_lanes"): ("built", "interpreter_limit"),
-        ("rms_norm", "helion_row"): ("skipped", "no_gpu" if find_spec("helion") else "missing_language"),
+        ("rms_norm", "helion_row"): helion,
     }
     assert done.returncode == 0
 
@@ -177,3 +178,13 @@ def test_the_paths_that_no_bundled_case_takes_are_right_too(tmp_path):
     rows = rows_of(kernelgauge(tmp_path, "--device", "cuda", "--config", "untimed.yaml", "--json"))
     assert {row["problem"] for row in rows} == OTHER_SHAPES.keys()
     assert [(row["solution"], row["case"], row["message"]) for row in rows if row["status"] != "pass"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_the_hopper_attention_pads_other_head_sizes(tmp_path):
+    workspace(tmp_path, "cuda_warpgroups.py", lambda *_: [{"batch": 1, "heads": 2, "length": 300, "dim": 72}])
+    (row,) = rows_of(kernelgauge(tmp_path, "--device", "cuda", "--json"))
+    if row["status"] == "skipped" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the solution needs Hopper")
+    assert row["status"] == "pass", row["message"]
