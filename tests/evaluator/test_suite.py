@@ -183,7 +183,8 @@ def test_the_paths_that_no_bundled_case_takes_are_right_too(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.nvcc
 def test_the_hopper_attention_pads_other_head_sizes(tmp_path):
-    workspace(tmp_path, "cuda_warpgroups.py", lambda *_: [{"batch": 1, "heads": 2, "length": 300, "dim": 72}])
+    shapes = {"causal_attention": [{"batch": 1, "heads": 2, "length": 300, "dim": 72}]}
+    workspace(tmp_path, "cuda_warpgroups.py", lambda name, _: shapes.get(name))
     (row,) = rows_of(kernelgauge(tmp_path, "--device", "cuda", "--json"))
     if row["status"] == "skipped" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the solution needs Hopper")
