@@ -14,7 +14,10 @@ CPP_SOURCE = r"""
 #include <cstdint>
 #include <cstring>
 
-#ifdef __x86_64__  // one copy for each vector width, of which the loader picks the widest that the CPU has
+// One copy for each vector width, of which the loader picks the widest that the CPU has.
+#if defined(__x86_64__) && __GNUC__ >= 12  // unlike "avx2", these levels include fused multiply-adds
+#define WIDEST_VECTORS __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#elif defined(__x86_64__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDEST_VECTORS
