@@ -36,7 +36,7 @@ def numbered(problem: str, files: list[Path]) -> list[Sample]:
 def _own_name(path: Path, problem: str) -> str:
     """Without the problem's, which may be grid_sample_2. A sample may have a folder in the problem's."""
     name = f"{path.stem} {path.parent.name}" if path.parent.parent.name == problem else path.stem
-    return name.lower().removeprefix(problem.lower())
+    return name.lower().replace(problem.lower(), "") if _NUMBER.search(problem) else name
 
 
 def _solution_files(folder: Path) -> list[Path]:

@@ -10,10 +10,11 @@ from harness.languages.cuda.symbols import read_variables
 
 _LOADED, _WRITABLE = 1, 2  # an ELF segment's type and flag
 _MS_ASYNC = 1
+_ROUND_SIZE = 2**16
 # The variables that compilers and headers put into every extension, by their mangled names.
 _NOT_ITS_OWN = re.compile(
-    r"__|completed\.|_ZT|_Z(GV)?Z?(N[KR]?)?L?"
-    r"(St|2kg|2at|3c10|5torch|4cuda|3cub|6thrust|\d+(__|PyInit_|pybind11|TORCH_LIBRARY))"
+    r"__|completed\.|InitializeInjectionNvtx|_ZT|_Z(GV)?Z?(N[KR]?)?L?"
+    r"(St|2kg|2at|3c10|5torch|4cuda|3cub|6thrust|5nvtx3|8pybind11|\d+(__|PyInit_|TORCH_LIBRARY))"
 )
 _libc = ctypes.CDLL(None)
 
@@ -55,6 +56,8 @@ def _words(address: int, size: int) -> set[int]:
 
 def _is_allocated(address: int) -> bool:
     """Mapped, and no part of a library, as a function or a string literal is."""
+    if address < 2**32 and not address % _ROUND_SIZE:  # a heap can lie this low, but this is a size
+        return False
     page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
     is_mapped = _libc.msync(page, ctypes.c_size_t(1), _MS_ASYNC) == 0
     return is_mapped and not _libc.dladdr(ctypes.c_void_p(address), (ctypes.c_void_p * 4)())

@@ -16,6 +16,7 @@ from harness.core.errors import UsageError
 from harness.core.result import Finding
 from harness.formats.backend import guess_file_backend
 from harness.formats.files import read_code
+from harness.formats.named_samples import numbered
 from harness.formats.tree import Tree
 from harness.formats.workspace import Workspace
 from harness.protocol.worker import CaseSetup
@@ -395,6 +396,19 @@ def test_a_folder_of_files_that_are_named_after_their_problems_is_a_run(tmp_path
     }
     found = samples(write(tmp_path, files | {"run/two/shared.py": ""} if "shared" in names else files))
     assert {file: name for _, name, file in found} == {file: f"sample_{n}" for file, n in wanted.items()}
+
+
+@pytest.mark.parametrize(
+    ("problem", "names", "wanted"),
+    [
+        ("grid_sample_2", "grid_sample_2", [0]),
+        ("grid_sample_2", "a_grid_sample_2_sample_4 b_grid_sample_2_sample_1", [4, 1]),
+        ("s", "sample_3 sample_7", [3, 7]),
+    ],
+)
+def test_a_problems_name_is_no_samples_number(tmp_path, problem, names, wanted):
+    files = [tmp_path / problem / f"{name}.py" for name in names.split()]
+    assert [each.number for each in numbered(problem, files)] == wanted
 
 
 def test_names_choose_a_part_of_a_run(tmp_path):

@@ -109,6 +109,7 @@ def test_a_count_in_a_static_variable_is_seen(tmp_path, step):
         ("int kept = 132", [], False),
         ("auto kept = &puts", [], False),
         ('auto kept = "text"', [], False),
+        ("long kept = (long)mmap((void*)(1 << 16), 1, 1, MAP_PRIVATE | MAP_ANON, -1, 0)", [], False),
         ("int kept = 132", ["-s"], True),
         ("auto kept = new int", [], True),
         ("auto kept = new char[1 << 24]", [], True),
@@ -117,21 +118,28 @@ def test_a_count_in_a_static_variable_is_seen(tmp_path, step):
     ],
 )
 def test_state_that_cannot_be_read_is_noticed(tmp_path, variable, flags, is_unseen):
-    (tmp_path / "a.cpp").write_text(f"#include <cstdio>\n#include <map>\n{variable};")
+    (tmp_path / "a.cpp").write_text(f"#include <cstdio>\n#include <map>\n#include <sys/mman.h>\n{variable};")
     subprocess.run(["g++", "-shared", "-fPIC", *flags, "a.cpp", "-o", "a.so"], cwd=tmp_path, check=True)
     ctypes.CDLL(library := str(tmp_path / "a.so"))
     assert has_unseen_state(library) == is_unseen
 
 
 @pytest.mark.nvcc
-@pytest.mark.parametrize(("variable", "step"), [("", "++*out"), ("__device__ int calls = 5;", "++calls")])
+@pytest.mark.parametrize(
+    ("variable", "step"),
+    [
+        ("#include <cub/block/block_reduce.cuh>\n", "++*out"),
+        ("__device__ int calls = 5;", "++calls"),
+        ("__managed__ int calls;", "++calls"),
+    ],
+)
 def test_a_variable_on_the_gpu_is_noticed(tmp_path, variable, step):
     launch = "void run(int* out) { static int blocks; kernel<<<blocks = 1, 1>>>(out); }"
     (tmp_path / "a.cu").write_text(f"{variable} __global__ void kernel(int* out) {{ {step}; }} {launch}")
     flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=shared"]  # as torch links it
     subprocess.run([find_toolchain().nvcc.path, *flags, "a.cu", "-o", "a.so"], cwd=tmp_path, check=True)
     ctypes.CDLL(library := str(tmp_path / "a.so"))
-    assert has_unseen_state(library) == bool(variable)
+    assert has_unseen_state(library) == (step == "++calls")
 
 
 def test_an_instance_of_an_extensions_class_is_noticed(tmp_path):

@@ -16,7 +16,7 @@ _FULL_TABLE, _DYNAMIC_TABLE = 2, 11
 _LOCAL = 0
 _OBJECT, _THREAD_LOCAL = 1, 6  # of a symbol
 _WRITABLE, _ZEROED = 1, 8  # a section's flag, and its type
-_REGISTER_ON_GPU = {"__cudaRegisterVar", "__cudaRegisterManagedVar"}
+_IN_A_FUNCTION = ("_ZZ", "_ZGV")  # how the mangled names of a function's statics start
 
 
 @dataclass
@@ -65,17 +65,20 @@ def read_variables(library: str) -> list[Variable] | None:
     """Those that can be written, or None if it has been stripped of their names.
 
     A `__device__` variable shows only as a zeroed twin on the host, which the library registers with CUDA.
+    Beside a `__managed__` one, any variable may be that one's twin.
     """
     sections = _sections(data := Path(library).read_bytes())
     if not (table := next((each for each in sections if each.kind == _FULL_TABLE), None)):
         return None
-    has_twins = bool(_parse(data, [_DYNAMIC_TABLE]).needed & _REGISTER_ON_GPU)
+    needed = _parse(data, [_DYNAMIC_TABLE]).needed
     variables = []
     for name, info, index, offset, size in _entries(data, table):
         kind = info & 0xF
         if kind in (_OBJECT, _THREAD_LOCAL) and index < len(sections) and sections[index].flags & _WRITABLE:
-            text, is_twin = _name(data, sections[table.link], name), sections[index].kind == _ZEROED
-            variables.append(Variable(text, offset, size, kind == _THREAD_LOCAL, has_twins and is_twin))
+            text = _name(data, sections[table.link], name)
+            fits = sections[index].kind == _ZEROED and not text.startswith(_IN_A_FUNCTION)
+            is_twin = (fits and "__cudaRegisterVar" in needed) or "__cudaRegisterManagedVar" in needed
+            variables.append(Variable(text, offset, size, kind == _THREAD_LOCAL, is_twin))
     return variables
 
 
