@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from harness.cli.output import INTERRUPTED, say
+from harness.cli.start_up import seldom_collecting
 from harness.core.errors import KernelgaugeError, MachineError, UsageError
 from harness.core.version import __version__
 
@@ -34,7 +35,6 @@ _COMMANDS = {
     "cache": "harness.cli.cache:cache",
     "daemon": "harness.cli.daemon:daemon_command",
 }
-_ALLOCATIONS_A_COLLECTION = 20_000  # at the usual 700, collecting is a tenth of a warm `check`
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 atexit.register(gc.freeze)  # or the exit spends 50 ms on looking for garbage
@@ -56,13 +56,13 @@ class _Main(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         stops = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             stops.append(signal.SIGHUP)
         handlers = {number: signal.signal(number, signal.default_int_handler) for number in stops}
         try:
-            return super().invoke(ctx)
+            with seldom_collecting():
+                return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
