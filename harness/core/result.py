@@ -44,7 +44,7 @@ class Status(StrEnum):
     BUILT = "built"
     """It compiled, but this machine cannot run it."""
     SELF_CHECKED = "self_checked"
-    """A script says that its own check held."""
+    """A standalone script reported that its own test passed."""
     SKIPPED = "skipped"
     """It could not be judged here, and the message says what is missing."""
     PROBLEM_ERROR = "problem_error"
