@@ -25,6 +25,7 @@ def interpret() -> None:
     for name, method in untimed(lambda *_, **__: [0.0] * 3).items():
         setattr(Autotuner, name, method)
     _accept_what_a_gpu_does(interpreter)
+    _skip_waits_for_other_kernels()
     _refuse_compiled_kernels()
     _refuse_libdevice()
     _refuse_bfloat16_arithmetic(interpreter)
@@ -55,6 +56,13 @@ class _NoBinary:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InterpreterLimit(f"Triton's interpreter has no compiled kernel to read '{name}' from")
+
+
+def _skip_waits_for_other_kernels() -> None:
+    """They are inline assembly, and have nothing to do where each kernel ends before the next starts."""
+    for path in ("triton.language.extra.cuda", "triton.language.extra.cuda.gdc"):
+        for name in ("gdc_wait", "gdc_launch_dependents"):
+            setattr(importlib.import_module(path), name, lambda: None)
 
 
 def _refuse_compiled_kernels() -> None:
