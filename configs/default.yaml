@@ -95,7 +95,8 @@ warm_l2: false
 min_rounds: 5
 # Timing stops after this many rounds in any case.
 max_rounds: 20
-# Seconds of timing for one result, after which no round beyond the third starts.
+# Seconds of timing for one result, after which no round beyond the third starts. Disturbed calls earn up to
+# 1.5 s more on a GPU, and 5 s on the CPU.
 timing_budget_s: 0.5
 # A difference smaller than this is a tie.
 min_effect_percent: 1

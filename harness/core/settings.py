@@ -216,7 +216,10 @@ class Settings:
     timing_budget_s: Annotated[
         float,
         Meta(ge=0, le=3600),
-        _timing("Seconds of timing for one result, after which no round beyond the third starts."),
+        _timing(
+            "Seconds of timing for one result, after which no round beyond the third starts. Disturbed "
+            "calls earn up to 1.5 s more on a GPU, and 5 s on the CPU."
+        ),
     ] = 0.5
     min_effect_percent: Annotated[
         float, Meta(ge=0, le=100), _timing("A difference smaller than this is a tie.")

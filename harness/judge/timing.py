@@ -45,7 +45,7 @@ FEWEST_TIMING_CALLS = 1 + _FEWEST_ROUNDS
 _ROUNDS_TO_CONVICT, _SECONDS_TO_CONVICT = 15, 3
 _UNEVEN = 1.1
 _NOTABLE_WAITING = 0.15
-_REPEAT_S = 1.5
+_REPEAT_S, _REPEAT_ON_CPU_S = 1.5, 5
 _SLOW_US = 50_000
 _STATEFUL_WARM_UP_CALLS = 3
 _TIGHT, _TIGHT_US = 0.005, 0.05
@@ -246,16 +246,18 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
         doubt = beyond_the_clock(played, found.time_us + start.offset_us, copy_us)
         if doubt and (len(played) < _ROUNDS_TO_CONVICT or spent_s < _SECONDS_TO_CONVICT):
             continue
-        if reference.setup.device == "cuda" and _is_worth_repeating(
-            found, spent_s - settings.timing_budget_s
-        ):
-            continue
+        budget_s = settings.timing_budget_s
+        if reference.setup.device == "cuda":
+            if _is_worth_repeating(found, spent_s - budget_s):
+                continue
+        elif found.time_us > _UNEVEN * found.undisturbed_us:
+            budget_s += _REPEAT_ON_CPU_S  # among the few calls of a large case, one stall can double the mean
         enough = max(_TIGHT, _TIGHT_US / min(found.time_us, found.reference_time_us))
         is_tight = found.speedup.high / found.speedup.value - 1 <= enough
         if (
             (is_tight and len(played) >= settings.min_rounds)
             or len(played) >= settings.max_rounds
-            or spent_s > settings.timing_budget_s
+            or spent_s > budget_s
         ):
             return played, doubt
 

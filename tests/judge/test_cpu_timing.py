@@ -1,6 +1,7 @@
 """On the CPU, neither side of a timing pays for new pages or for the other's threads."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -35,6 +36,29 @@ def test_both_sides_keep_freed_memory_while_they_are_timed(tmp_path):
     (tmp_path / "few.yaml").write_text("{trials: 1, stress: false, min_rounds: 3, max_rounds: 3}")
     done = run(tmp_path, "--device", "cpu", "--config", "few.yaml")
     assert done.statuses == {"same": "torch_only"} and "counted" in done.log("same")
+
+
+STALLS_ONCE = """
+import gc, time
+
+stalls = [0.5]
+
+def stalled(x):
+    if stalls and not gc.isenabled():  # as in timed calls
+        time.sleep(stalls.pop())
+    return x
+"""
+
+
+@pytest.mark.slow
+def test_a_stall_earns_more_rounds_than_the_budget_and_still_counts(tmp_path):
+    write_problem(tmp_path, {"stalls": torch_candidate("stalled(x) + 1") + STALLS_ONCE})
+    settings = "{trials: 1, stress: false, timing_budget_s: 0, max_rounds: 4, allow_torch_only: true}"
+    (tmp_path / "few.yaml").write_text(settings)
+    done = run(tmp_path, "--device", "cpu", "--config", "few.yaml", OMP_NUM_THREADS="1")
+    rounds = json.loads((done.folder / "samples.jsonl").read_text())["candidate_us"]
+    assert len(rounds) == 4
+    assert done.rows["stalls"]["time_us"] * sum(map(len, rounds)) > 500_000
 
 
 @pytest.mark.slow
