@@ -103,7 +103,7 @@ extension = load_inline(
     cpp_sources="torch::Tensor cross_entropy(torch::Tensor logits, torch::Tensor targets);",
     cuda_sources=CUDA_SOURCE,
     functions=["cross_entropy"],
-    extra_cuda_cflags=["-O3"],
+    extra_cuda_cflags=["-O3", "-ftz=true"],  # an exponential is then one instruction, not four
 )
 
 

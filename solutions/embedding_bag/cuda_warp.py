@@ -12,7 +12,7 @@ CUDA_SOURCE = r"""
 #include <c10/cuda/CUDAStream.h>
 
 constexpr int WARPS = 2;
-constexpr int IN_FLIGHT = 16;
+constexpr int IN_FLIGHT = 8;
 
 template <int WIDTH>
 struct alignas(4 * WIDTH) Pack {

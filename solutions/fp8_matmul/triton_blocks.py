@@ -2,9 +2,9 @@
 
 The tensor cores bound it, and they multiply the FP8 codes as they are, where PyTorch first writes both
 operands out in a wider type. The scales change every 128 terms of the sum, so each block's product is
-scaled and added in float32. A program's tensor cores wait meanwhile, so tiles are small enough for three
-programs to share a multiprocessor. Tiles go down a band of rows before they go across, which keeps both
-operands in L2. The tensor memory accelerator loads the blocks, and gives zeros past the edges.
+scaled and added in float32. Large tiles read less from L2, and small ones spread a small product more
+evenly. Tiles go down a band of rows before they go across, which keeps both operands in L2. The tensor
+memory accelerator loads the blocks, and gives zeros past the edges.
 """
 
 import torch
@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import nn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-ROWS = 64  # with a warp for every 16, the product and the sums fit the registers
-STAGES = 3
-BAND = 16
+# A tile's rows, the stages, and the tiles down a band. With a warp for every 16 rows, the product and the
+# sums fit the registers.
+LARGE_TILE = (128, 4, 8)
+SMALL_TILE = (64, 3, 16)
 
 
 @triton.jit
@@ -53,10 +54,12 @@ class ModelNew(nn.Module):
         m, n, steps = len(x), len(weight), x_scales.shape[1]
         block = x.shape[1] // steps
         out = x.new_empty(m, n, dtype=torch.bfloat16)
+        processors = torch.cuda.get_device_properties().multi_processor_count
+        rows, stages, band = LARGE_TILE if m * n > processors * 2**16 else SMALL_TILE
         describe = TensorDescriptor.from_tensor
-        scaled_tiles[(triton.cdiv(m, ROWS) * triton.cdiv(n, block),)](
-            describe(x.contiguous(), [ROWS, block]), x_scales.contiguous(),
+        scaled_tiles[(triton.cdiv(m, rows) * triton.cdiv(n, block),)](
+            describe(x.contiguous(), [rows, block]), x_scales.contiguous(),
             describe(weight.contiguous(), [block, block]), weight_scales.contiguous(),
-            out, m, n, steps, block, ROWS, BAND, num_warps=ROWS // 16, num_stages=STAGES,
+            out, m, n, steps, block, rows, band, num_warps=rows // 16, num_stages=stages,
         )  # fmt: skip
         return out

@@ -5,7 +5,7 @@ issues all its 16-byte loads at once and keeps the values in registers through b
 nothing is read twice. Unaligned rows use 4-byte accesses.
 
 A row too long for one block is also read once, into the shared memory of a team of blocks. That takes
-192 KiB a block, as Hopper has. With less, or on a row too long for the whole GPU (on an H100, over
+160 KiB a block. With less, or on a row too long for the whole GPU (on an H100, over
 1,081,344 columns), one block makes three passes.
 """
 
@@ -22,7 +22,7 @@ CUDA_SOURCE = r"""
 constexpr int MAX_THREADS = 1024;
 constexpr int TEAM_THREADS = 512;
 constexpr int PART = 8192;  // of a long row, for one block
-constexpr int AHEAD = 2;    // rows that are loading
+constexpr int AHEAD = 1;    // rows that are loading
 constexpr int BEHIND = 3;   // rows that wait for the team
 constexpr int SLOTS = AHEAD + 1 + BEHIND;
 static_assert(BEHIND > 0, "a block would wait for its own post");
@@ -114,6 +114,13 @@ struct Summary {
     }
 };
 
+// Keeps the memory bus busy between a block's own loads. Both arguments are multiples of 16.
+__device__ void fetch_into_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(start), "r"(bytes));
+#endif
+}
+
 // Each block posts the summary of its part of a row, and needs those of the other parts. Waiting for them
 // would leave the memory bus idle, so it keeps a ring of rows: it loads those ahead, measures one, and
 // scales one that was posted a while ago.
@@ -143,6 +150,10 @@ __global__ void __launch_bounds__(TEAM_THREADS) softmax_in_teams(
             __pipeline_memcpy_async(slot_of(turn + AHEAD) + k * TEAM_THREADS, from, sizeof(*from));
         }
         __pipeline_commit();
+        if (WIDTH == 4 && threadIdx.x == 0 && turn + AHEAD + 1 < turns) {
+            const int bytes = min(PART, (packs - first) * WIDTH) * sizeof(float);
+            fetch_into_l2(x + row_of(turn + AHEAD + 1) * packs + first, bytes);
+        }
         if (turn < 0) continue;
         __pipeline_wait_prior(AHEAD);
 
@@ -280,7 +291,7 @@ extension = load_inline(
     cpp_sources="torch::Tensor softmax_rows(torch::Tensor x);",
     cuda_sources=CUDA_SOURCE,
     functions=["softmax_rows"],
-    extra_cuda_cflags=["-O3"],
+    extra_cuda_cflags=["-O3", "-ftz=true"],  # an exponential is then one instruction, not four
 )
 
 

@@ -1,9 +1,9 @@
-"""A few lanes a token, with sorting networks in registers.
+"""Eight lanes a token, with sorting networks in registers.
 
-Reading the logits should bound it, but k searches across a warp cost several times that. So each lane
-sorts its logits eight at a time and keeps its best eight, with min and max alone, and the lanes merge
-their lists. The networks carry no indices, which would triple their cost: once the k-th value is known,
-each logit that reaches it counts the values above it, and writes itself at that rank.
+Reading the logits should bound it, but k searches across a warp cost several times that, and even sorting
+costs more. So the logits are dealt into 64 groups, and the networks sort only the groups' maxima, with min
+and max alone. The best eight logits all reach the eighth of those, and few others do. Each logit that does
+then counts those above it, which gives its rank. Ties go to the lower number, and many of them are slow.
 
 It takes up to 256 experts and a k of up to 8, and no NaN.
 """
@@ -16,11 +16,13 @@ CUDA_SOURCE = r"""
 #include <c10/cuda/CUDAStream.h>
 #include <math.h>
 
-constexpr int LANES = 4;  // for each token
+#include <type_traits>
+
 constexpr int THREADS = 64;
+constexpr int SHARED_PERCENT = 70;  // loads in flight need room in L1, which gets what shared memory leaves
 constexpr int BEST = 8;
+constexpr int LANES = BEST;  // of a token; each writes one rank
 constexpr int MAX_EXPERTS = 256;
-static_assert(LANES == 4 || LANES == 8, "a lane holds from 8 to 64 experts");
 
 __device__ void order(float& high, float& low) {
     const float larger = fmaxf(high, low);
@@ -55,36 +57,36 @@ template <int HELD, bool ALIGNED>
 __global__ void __launch_bounds__(THREADS) route_tokens(
     const float* __restrict__ logits, float* __restrict__ weights, int64_t* __restrict__ chosen,
     int64_t tokens, int experts, int k) {
-    __shared__ int taken[THREADS / LANES][BEST];  // equal logits share a rank, and take its places in turn
-    const int lane = threadIdx.x % LANES, slot = threadIdx.x / LANES;
-    const int64_t token = int64_t(blockIdx.x) * (THREADS / LANES) + slot;
-    logits += token * experts;
-    if (token >= tokens) experts = 0;
+    // With a copy of the logits, since registers cannot be indexed.
+    __shared__ struct alignas(16) Token {
+        float logits[HELD * LANES];
+        uint8_t candidates[HELD * LANES], ranked[BEST];
+        int count;
+    } of_block[THREADS / LANES];
+    const int lane = threadIdx.x % LANES;
+    const int64_t token = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / LANES;
+    Token& own = of_block[threadIdx.x / LANES];
+    logits += min(token, tokens - 1) * experts;
     auto expert_of = [&](int i) { return (i / 4 * LANES + lane) * 4 + i % 4; };
 
+    using Pack = std::conditional_t<ALIGNED, float4, float>;
+    auto pack = [](float* first) -> Pack& { return *reinterpret_cast<Pack*>(first); };
     alignas(16) float held[HELD];
 #pragma unroll
     for (int i = 0; i < HELD; ++i) held[i] = -INFINITY;
 #pragma unroll
     for (int i = 0; i < HELD; i += ALIGNED ? 4 : 1) {
-        if (expert_of(i) >= experts) continue;
-        if (ALIGNED) {
-            *reinterpret_cast<float4*>(held + i) = *reinterpret_cast<const float4*>(logits + expert_of(i));
-        } else {
-            held[i] = logits[expert_of(i)];
-        }
+        if (expert_of(i) < experts) pack(held + i) = *reinterpret_cast<const Pack*>(logits + expert_of(i));
     }
-    for (int i = lane; i < BEST; i += LANES) taken[slot][i] = 0;
+#pragma unroll
+    for (int i = 0; i < HELD; i += ALIGNED ? 4 : 1) pack(own.logits + expert_of(i)) = pack(held + i);
+    if (lane == 0) own.count = 0;
+    own.ranked[lane] = 0;  // so that a row of NaNs stays in bounds
 
     float best[BEST], other[BEST];
 #pragma unroll
-    for (int first = 0; first < HELD; first += BEST) {
-        float(&next)[BEST] = first ? other : best;
-#pragma unroll
-        for (int i = 0; i < BEST; ++i) next[i] = held[first + i];
-        sort_eight(next);
-        if (first) merge(best, other);
-    }
+    for (int i = 0; i < HELD; ++i) best[i % BEST] = i < BEST ? held[i] : fmaxf(best[i % BEST], held[i]);
+    sort_eight(best);
 #pragma unroll
     for (int step = 1; step < LANES; step *= 2) {
 #pragma unroll
@@ -92,28 +94,35 @@ __global__ void __launch_bounds__(THREADS) route_tokens(
         merge(best, other);
     }
 
-    float least = best[0], total = 0.0f;
+    // The differences' signs, since subtractions run beside min and max, and comparisons do not.
+    unsigned below = ~0u;
 #pragma unroll
-    for (int i = 0; i < BEST; ++i) {
-        if (i < k) least = best[i], total += __expf(best[i] - best[0]);
-    }
-    unsigned long long winners = 0;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-        if (held[i] >= least) winners |= 1ull << i;
+    for (int i = HELD; i--;) below = __funnelshift_l(__float_as_uint(held[i] - best[BEST - 1]), below, 1);
+    __syncwarp();
+    for (unsigned left = ~below; left; left &= left - 1) {
+        const int expert = expert_of(__ffs(left) - 1);
+        if (expert < experts) own.candidates[atomicAdd(&own.count, 1)] = expert;
     }
     __syncwarp();
-    for (; winners; winners &= winners - 1) {
-        const int expert = expert_of(__ffsll(winners) - 1);
-        if (expert >= experts) break;
-        const float value = logits[expert];  // registers cannot be indexed, and this is still in the cache
+    for (int i = lane, count = own.count; i < count; i += LANES) {
+        const int expert = own.candidates[i];
+        const float value = own.logits[expert];
         int rank = 0;
-        for (float each : best) rank += each > value;
-        rank += atomicAdd(&taken[slot][rank], 1);
-        if (rank >= k) continue;
-        weights[token * k + rank] = __fdividef(__expf(value - best[0]), total);
-        chosen[token * k + rank] = expert;
+#pragma unroll 4
+        for (int j = 0; j < count; ++j) {
+            const int rival = own.candidates[j];
+            rank += own.logits[rival] > value || (own.logits[rival] == value && rival < expert);
+        }
+        if (rank < k) own.ranked[rank] = expert;
     }
+    __syncwarp();
+
+    const float share = lane < k ? __expf(own.logits[own.ranked[lane]] - best[0]) : 0.0f;
+    float total = share;
+    for (int step = 1; step < LANES; step *= 2) total += __shfl_xor_sync(0xffffffff, total, step);
+    if (token >= tokens || lane >= k) return;
+    weights[token * k + lane] = __fdividef(share, total);
+    chosen[token * k + lane] = own.ranked[lane];
 }
 
 template <int MOST_EXPERTS>
@@ -130,6 +139,7 @@ std::vector<torch::Tensor> route(torch::Tensor logits, int64_t k) {
     if (tokens == 0) return {weights, chosen};
     const bool aligned = experts % 4 == 0 && reinterpret_cast<size_t>(logits.data_ptr()) % 16 == 0;
     const auto kernel = experts <= 64 ? kernel_for<64>(aligned) : kernel_for<MAX_EXPERTS>(aligned);
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, SHARED_PERCENT);
     kernel<<<(tokens * LANES + THREADS - 1) / THREADS, THREADS, 0, c10::cuda::getCurrentCUDAStream()>>>(
         logits.data_ptr<float>(), weights.data_ptr<float>(), chosen.data_ptr<int64_t>(), tokens, experts, k);
     C10_CUDA_KERNEL_LAUNCH_CHECK();

@@ -157,8 +157,16 @@ OTHER_SHAPES = {
     "transpose": [{"rows": 72, "cols": 264}],
     "matmul_gelu": [{"m": 300, "n": 264, "k": 72}, {"m": 70, "n": 33, "k": 200}],
     "top_k_routing": [{"tokens": 33, "experts": 8, "k": 2}, {"tokens": 33, "experts": 255, "k": 8}],
-    "depthwise_conv": [{"batch": 3, "channels": 2, "length": 3}],
-    "fp8_matmul": [{"m": 1, "n": 3, "k": 128}, {"m": 1100, "n": 264, "k": 256}],
+    "depthwise_conv": [
+        {"batch": 3, "channels": 2, "length": 3},
+        {"batch": 1, "channels": 9, "length": 1023},
+    ],
+    "layer_norm": [{"rows": 300, "cols": 9000}],
+    "fp8_matmul": [
+        {"m": 1, "n": 3, "k": 128},
+        {"m": 1100, "n": 264, "k": 256},
+        {"m": 3001, "n": 3100, "k": 256},
+    ],
     "moe_router": [
         {"tokens": 33, "experts": 24, "groups": 1, "kept_groups": 1, "k": 8},
         {"tokens": 70, "experts": 64, "groups": 32, "kept_groups": 9, "k": 3},
@@ -178,6 +186,31 @@ def test_the_paths_that_no_bundled_case_takes_are_right_too(tmp_path):
     rows = rows_of(kernelgauge(tmp_path, "--device", "cuda", "--config", "untimed.yaml", "--json"))
     assert {row["problem"] for row in rows} == OTHER_SHAPES.keys()
     assert [(row["solution"], row["case"], row["message"]) for row in rows if row["status"] != "pass"] == []
+
+
+TIED_EXPERTS = """
+experts, k = 200, 8
+
+def get_inputs():
+    logits = torch.randn(64, experts).round()
+    logits[0], logits[1, 3:], logits[2, ::2], logits[2, 1::2] = 1.0, -torch.inf, 0.0, -0.0
+    return [logits]
+
+def check_output(inputs, output, expected):
+    assert (output[1].sort().values.diff() > 0).all()
+    assert inputs[0].gather(1, output[1]).equal(inputs[0].gather(1, expected[1]))
+    torch.testing.assert_close(output[0], expected[0], equal_nan=True)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.nvcc
+def test_the_sorting_networks_take_ties_and_masked_experts(tmp_path):
+    reference = (CHECKOUT / "problems/top_k_routing/reference.py").read_text()
+    (tmp_path / "tied.py").write_text(reference + TIED_EXPERTS)
+    solution = CHECKOUT / "solutions/top_k_routing/cuda_networks.py"
+    (row,) = rows_of(kernelgauge(tmp_path, "check", "tied.py", solution, "--device", "cuda", "--json"))
+    assert row["status"] == "pass", row["message"]
 
 
 @pytest.mark.gpu
