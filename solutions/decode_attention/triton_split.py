@@ -4,7 +4,9 @@ Reading the cache bounds it. The query heads that share it are the rows of one p
 once, and only as far as the sequence goes, where PyTorch reads it all and masks the rest. The filled
 blocks of all heads are numbered in one line, and each program takes an equal stretch of that, whatever
 the sequences' lengths. The merge adds the new token and appends it, so no program reads what another
-writes. From Hopper on, it starts before the parts are done, and waits for them. A head's size must be a
+writes. From Hopper on, it starts before the parts are done, and waits for them.
+
+Every program reads all the lengths, which suits batches of up to a few thousand. A head's size must be a
 power of two, from 16 on, and the caches must be contiguous.
 """
 

@@ -32,9 +32,13 @@ __device__ float silu(float value) { return __fdividef(value, 1.0f + __expf(-val
 
 // Both at once: rounding one alone would use the unit that the exponentials keep busy.
 __device__ unsigned round_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+#else
+    return at::BFloat16(low).x | unsigned(at::BFloat16(high).x) << 16;
+#endif
 }
 
 __global__ void __launch_bounds__(32 * WARPS) convolve(

@@ -3,7 +3,7 @@
 Reading the logits should bound it, but k searches across a warp cost several times that, and even sorting
 costs more. So the logits are dealt into 64 groups, and the networks sort only the groups' maxima, with min
 and max alone. The best eight logits all reach the eighth of those, and few others do. Each logit that does
-then counts those above it, which gives its rank. Ties go to the lower number, and many of them are slow.
+then counts those above it, which gives its rank. A row with many ties is slow.
 
 It takes up to 256 experts and a k of up to 8, and no NaN.
 """
