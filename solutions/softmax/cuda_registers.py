@@ -117,7 +117,9 @@ struct Summary {
 // Keeps the memory bus busy between a block's own loads. Both arguments are multiples of 16.
 __device__ void fetch_into_l2(const void* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(start), "r"(bytes));
+    asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"
+                 "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, once; }"
+                 :: "l"(start), "r"(bytes));
 #endif
 }
 
