@@ -250,8 +250,8 @@ def _play(rounds: Rounds, start: _Start, reference: Reference, roomy: bool) -> t
         if reference.setup.device == "cuda":
             if _is_worth_repeating(found, spent_s - budget_s):
                 continue
-        elif found.time_us > _UNEVEN * found.undisturbed_us:
-            budget_s += _REPEAT_ON_CPU_S  # among the few calls of a large case, one stall can double the mean
+        elif _rests_on_one_stall(found):
+            budget_s += _REPEAT_ON_CPU_S
         enough = max(_TIGHT, _TIGHT_US / min(found.time_us, found.reference_time_us))
         is_tight = found.speedup.high / found.speedup.value - 1 <= enough
         if (
@@ -266,6 +266,12 @@ def _is_worth_repeating(found: Estimate, overdue_s: float) -> bool:
     """Whether slow calls count only because too few in a row have been undisturbed, which may yet change."""
     fits = UNDISTURBED_CALLS * (found.undisturbed_us + found.reference_time_us) < _REPEAT_S * 1e6 / 2
     return found.time_us > (1 + _TIGHT) * found.undisturbed_us and fits and overdue_s < _REPEAT_S
+
+
+def _rests_on_one_stall(found: Estimate) -> bool:
+    """Among the few calls of a large case, one can double the mean. More calls give it its true weight."""
+    *others, _ = sorted(us for times in found.candidate_us for us in times)
+    return found.time_us > _UNEVEN * max(found.undisturbed_us, statistics.fmean(others))
 
 
 def _waiting(exchange: Exchange, played: list[Round]) -> float:
