@@ -103,7 +103,8 @@ def main() -> None:
     kernelgauge("run", *options)
 
     print()
-    applied = harness.apply(model, root, min_speedup=0 if args.small else 1)
+    # The CPU's solutions are in C++, so each call would otherwise sum their weights.
+    applied = harness.apply(model, root, min_speedup=0 if args.small else 1, frozen=device == "cpu")
 
     exact = copy.deepcopy(eager).to(torch.float32 if device == "cuda" else torch.float64)(ids).logits
     models = {"eager": eager, "applied": model}

@@ -15,7 +15,7 @@ from harness.core.result import Result
 from harness.evaluator.job import Job
 from harness.model.calls import Unsuitable
 from harness.model.fitting import JudgedCase
-from harness.model.loading import cached_builds, importing_from, noting_libraries
+from harness.model.loading import cached_builds, importing_from
 from harness.model.state import borrowed, require_model
 from harness.model.swap import Entry, Swap, as_original, swaps_in
 from harness.model.tables import some, table
@@ -120,7 +120,6 @@ class _Plan:
         self._min_speedup = min_speedup
         self._frozen = frozen
         self._files: dict[str | None, CandidateModule] = {}
-        self._libraries: defaultdict[str | None, set[str]] = defaultdict(set)  # of each file
         self._chosen: list[tuple[Replacement, JudgedCase, dict[nn.Module, Entry]]] = []
 
     def ranked(self, verdicts: Verdicts) -> Iterator[list[Result]]:
@@ -193,15 +192,14 @@ class _Plan:
     ) -> dict[nn.Module, Entry]:
         if _setup(row, job).device != case.setup.device:
             raise Unsuitable("it was judged on another device than the fastest solution")
-        libraries = self._libraries[row.file]
-        with importing_from(job.candidate.path.parent, *_folders(job)), noting_libraries(libraries):
+        with importing_from(job.candidate.path.parent, *_folders(job)):
             if row.file not in self._files:
                 load = Load(
                     case.setup, str(job.candidate.path), job.source, case.setup.root, False, (0, 0), None
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            return {module: case.build(module, model_class, libraries, self._frozen) for module in modules}
+            return {module: case.build(module, model_class, row.backend, self._frozen) for module in modules}
 
     def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
         """As the model will call them, with the process's own modules and switches."""

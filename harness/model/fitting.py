@@ -10,8 +10,6 @@ from torch import nn
 from harness.core.settings import Settings
 from harness.model.aliases import aliases, to_copy
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
-from harness.model.loading import loaded_libraries
-from harness.model.native_state import has_unseen_state
 from harness.model.snapshot import Snapshot
 from harness.model.state import tensors_of
 from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of, textless_key_of
@@ -23,6 +21,7 @@ from harness.worker.watching import is_plain
 from harness.worker.weights import assign, assigned_on_creation
 
 _WARM_UP_CALLS = 16  # a solution may pack or fold its weights only after some
+_STATELESS_KERNELS = frozenset({"torch", "triton", "helion"})  # which have no variables that outlive a launch
 
 
 class JudgedCase:
@@ -65,7 +64,7 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._trace = found
 
-    def build(self, module: nn.Module, model_class: Any, libraries: set[str], frozen: bool) -> Entry:
+    def build(self, module: nn.Module, model_class: Any, backend: str, frozen: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         assert self._trace
         weights = self._weights(module)
@@ -91,7 +90,7 @@ class JudgedCase:
             for _ in range(_WARM_UP_CALLS):
                 solution(*self._inputs)
             shared = list(map(_may_share, copies, weights))
-            may_follow = entry.summed and all(shared) and not self._may_count_calls(solution, libraries)
+            may_follow = entry.summed and all(shared) and not self._may_count_calls(solution, backend)
             if may_follow and self._follows(model_class, solution, copies):
                 # Those that the problem keeps as they are, such as a mask, have not been tried.
                 entry.summed = [
@@ -114,13 +113,13 @@ class JudgedCase:
         pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
         return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
 
-    def _may_count_calls(self, solution: Any, libraries: set[str]) -> bool:
-        """It could then begin to keep a copy after any number of them. `libraries` are its own extensions."""
-        before = Snapshot(solution, loaded_libraries())
-        solution(*self._inputs)
-        if before.has_native_object or any(map(has_unseen_state, libraries.intersection(loaded_libraries()))):
+    def _may_count_calls(self, solution: Any, backend: str) -> bool:
+        """It could then begin to keep a copy after any number of them. Native code can hide a count."""
+        if not _STATELESS_KERNELS.issuperset(backend.split("+")):
             return True
-        return Snapshot(solution, loaded_libraries()) != before
+        before = Snapshot(solution)
+        solution(*self._inputs)
+        return before.has_native_code or Snapshot(solution) != before
 
     @cached_property
     def _other_weights(self) -> list[torch.Tensor]:

@@ -53,24 +53,9 @@ class _Builds:
     def __init__(self) -> None:
         self.extensions = Extensions(lambda request: self.ask(request), runnable=True)
         self.ask: Any = None
-        self.noted: set[str] = set()
 
 
 _builds = functools.cache(_Builds)
-
-
-def loaded_libraries() -> list[str]:
-    return _builds().extensions.libraries
-
-
-@contextlib.contextmanager
-def noting_libraries(libraries: set[str]) -> Iterator[None]:
-    """Adds those that load_inline is asked for inside, even if they are loaded already."""
-    _builds().noted = libraries
-    try:
-        yield
-    finally:
-        _builds().noted = set()
 
 
 @contextlib.contextmanager
@@ -80,9 +65,7 @@ def cached_builds(settings: Settings) -> Iterator[None]:
         session = functools.cache(lambda: exits.enter_context(Session(settings)))
 
         def ask(request: BuildRequest) -> BuildReply:
-            reply = session().builder.build(request, "").reply
-            _builds().noted.update(filter(None, [reply.library]))
-            return reply
+            return session().builder.build(request, "").reply
 
         if _ARCHITECTURES not in os.environ and torch.cuda.is_initialized():  # as a worker has it
             os.environ[_ARCHITECTURES] = "{}.{}+PTX".format(*torch.cuda.get_device_capability())

@@ -4,8 +4,9 @@ import array
 import ctypes
 import gc
 import sys
-from collections.abc import Iterable, Iterator
-from types import FunctionType, ModuleType
+from _ctypes import CFuncPtr
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,18 @@ import torch
 from torch import nn
 
 from harness.live.whose import is_users
-from harness.model.native_state import static_bytes
 from harness.runtime.trees import raw_bytes
 from harness.worker.watching import is_plain
 
 _ARRAYS = (np.ndarray, bytearray, array.array, ctypes.Array, ctypes._SimpleCData)
+_NATIVE = (ctypes.CDLL, CFuncPtr, torch.ScriptObject)
 _HEADER = object.__basicsize__  # which has the count of references
 
 
 class Snapshot:
-    """The objects and tensors that `solution` leads to, and the static variables of `libraries`."""
+    """The objects and tensors that `solution` leads to."""
 
-    def __init__(self, solution: Any, libraries: Iterable[str]) -> None:
-        self._statics = list(map(static_bytes, libraries))
+    def __init__(self, solution: Any) -> None:
         self._held: dict[int, tuple[Any, list[Any]]] = {}  # kept alive, so that no id is used again
         self._tensors: list[torch.Tensor] = []
         self._bytes: list[bytes] = []
@@ -42,23 +42,32 @@ class Snapshot:
                     self._bytes.append(ctypes.string_at(id(node), type(node).__basicsize__)[_HEADER:])
 
     @property
-    def has_native_object(self) -> bool:
-        """An instance of an extension's class, whose members cannot be read."""
-        return any(
-            type(node) is torch.ScriptObject
-            or (type(type(node)).__name__ == "pybind11_type" and _is_followed(node))
-            for node, _ in self._held.values()
-        )
+    def has_native_code(self) -> bool:
+        """Whether it leads to compiled code that is not installed, whose variables cannot be read."""
+        return any(_is_native(node) for node, _ in self._held.values())
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Snapshot)
-            and (self._statics, self._bytes, self._ids()) == (other._statics, other._bytes, other._ids())
+            and (self._bytes, self._ids()) == (other._bytes, other._ids())
             and all(map(torch.equal, self._tensors, other._tensors))
         )
 
     def _ids(self) -> dict[int, list[int]]:
         return {key: list(map(id, parts)) for key, (_, parts) in self._held.items()}
+
+
+def _is_native(node: Any) -> bool:
+    kind = type(node)
+    if issubclass(kind, ModuleType):
+        return str(vars(node).get("__file__")).endswith(".so") and is_users(node)
+    if kind is BuiltinFunctionType:  # a method of a built-in type has no module
+        return bool(node.__module__) and _is_users_name(node.__module__.partition(".")[0])
+    return issubclass(kind, _NATIVE) or (type(kind).__name__ == "pybind11_type" and _is_followed(node))
+
+
+def _is_users_name(name: str) -> bool:
+    return name not in sys.modules or is_users(sys.modules[name])
 
 
 def _is_followed(node: Any) -> bool:
@@ -70,4 +79,4 @@ def _is_followed(node: Any) -> bool:
     name = str((node if is_code else kind).__module__)
     if not is_code and (issubclass(kind, nn.Module) or name.partition(".")[0] in sys.stdlib_module_names):
         return True
-    return name not in sys.modules or is_users(sys.modules[name])
+    return _is_users_name(name)

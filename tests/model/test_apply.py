@@ -45,14 +45,17 @@ import os
 from torch.utils.cpp_extension import load_inline
 
 SOURCE = '''
-torch::Tensor weight_of(torch::Tensor weight, bool counts) {
-  static PLACE;
-  static torch::Tensor kept;
-  if (counts && ++calls == 100000) kept = weight.clone();
-  return kept.defined() ? kept : weight;
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("weight_of", [captured = std::make_shared<int>()](torch::Tensor weight, bool counts) {
+    PLACE;
+    static torch::Tensor kept;
+    if (counts && ++calls == 100000) kept = weight.clone();
+    return kept.defined() ? kept : weight;
+  });
 }'''
-PLACE = "int& calls = *new int()" if os.environ.get("HABIT") == "allocates" else "int calls"
-weight_of = load_inline("late", SOURCE.replace("PLACE", PLACE), functions=["weight_of"]).weight_of
+PLACES = {"allocates": "static int& calls = *new int()", "captures": "int& calls = *captured"}
+PLACE = PLACES.get(os.environ.get("HABIT"), "static int calls")
+weight_of = load_inline("late", SOURCE.replace("PLACE", PLACE)).weight_of
 """
 OF_LINEAR = {
     "in_cpp": (IN_CPP, "", "x @ weight_of(self.weight, 'HABIT' in os.environ).t() + self.bias"),
@@ -461,16 +464,17 @@ def test_nothing_that_a_solution_keeps_of_its_weights_goes_stale(judged, tmp_pat
     assert applied.solution_calls == calls
 
 
-@pytest.mark.parametrize(("habit", "calls"), [("allocates", 0), ("counts", 0), (None, 2)])
-def test_a_count_of_calls_in_cpp_is_seen(judged, tmp_path, monkeypatch, habit, calls):
+@pytest.mark.parametrize("habit", ["allocates", "counts", "captures", None])
+def test_native_code_is_never_trusted_to_follow_its_weights(judged, tmp_path, monkeypatch, habit):
     if habit:
         monkeypatch.setenv("HABIT", habit)
     model, x = judged.model(linears)
     applied = harness.apply(model, judged.run_with(tmp_path, in_cpp=2), min_speedup=0)
+    torch.testing.assert_close(model(x), by_hand(model, x))
     for layer in model:
         layer.weight.data += 1
     torch.testing.assert_close(model(x), by_hand(model, x))
-    assert (applied.solution_calls, applied.original_calls) == (calls, 2 - calls)
+    assert (applied.solution_calls, applied.original_calls) == (2, 2)
 
 
 @pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:1].expand(8, 8)])

@@ -6,13 +6,12 @@ import sysconfig
 
 import pytest
 import torch
+from scenarios import CHECKOUT
 from torch.utils.cpp_extension import include_paths
 
 from harness.model.loading import importing_from
-from harness.model.native_state import has_unseen_state
 from harness.model.snapshot import Snapshot
 from harness.runtime.models import load_module
-from harness.system.toolchain import find_toolchain
 
 SOLUTION = """\
 import collections, ctypes, functools, itertools, logging, numpy, torch, triton
@@ -79,12 +78,12 @@ HARMLESS = [
 ]
 
 
-def changes(solution, libraries=()):
+def changes(solution):
     x = torch.ones(3)
     solution(x)
-    before = Snapshot(solution, libraries)
+    before = Snapshot(solution)
     solution(x)
-    return Snapshot(solution, libraries) != before
+    return Snapshot(solution) != before
 
 
 @pytest.mark.parametrize("step", COUNTS + HARMLESS)
@@ -93,56 +92,23 @@ def test_a_count_in_python_is_seen(tmp_path, step):
     with importing_from(tmp_path):
         module = load_module("kernelgauge_candidate", str(tmp_path / "a.py"), SOLUTION.format(step=step))
         assert changes(module.ModelNew()) == (step in COUNTS)
+        assert not Snapshot(module.ModelNew()).has_native_code
 
 
-@pytest.mark.parametrize("step", ["calls[99999]++", "calls[99999] = 1"])
-def test_a_count_in_a_static_variable_is_seen(tmp_path, step):
-    (tmp_path / "a.c").write_text(f"static volatile int calls[100000]; void run(void) {{ {step}; }}")
+def test_a_library_that_torch_did_not_build_is_noticed(tmp_path):
+    (tmp_path / "a.c").write_text("static volatile int calls; void run(void) { calls++; }")
     subprocess.run(["gcc", "-shared", "-fPIC", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
-    run = ctypes.CDLL(library := str(tmp_path / "a.so")).run
-    assert changes(lambda x: run(), [library]) == ("++" in step)
+    library = ctypes.CDLL(str(tmp_path / "a.so"))
+    assert Snapshot([library]).has_native_code and Snapshot([library.run]).has_native_code
 
 
-@pytest.mark.parametrize(
-    ("variable", "flags", "is_unseen"),
-    [
-        ("int kept = 132", [], False),
-        ("auto kept = &puts", [], False),
-        ('auto kept = "text"', [], False),
-        ("long kept = (long)mmap((void*)(1 << 16), 1, 1, MAP_PRIVATE | MAP_ANON, -1, 0)", [], False),
-        ("int kept = 132", ["-s"], True),
-        ("auto kept = new int", [], True),
-        ("auto kept = new char[1 << 24]", [], True),
-        ("thread_local int kept", [], True),
-        ("namespace { std::map<int, int> kept{{1, 2}}; }", [], True),
-    ],
-)
-def test_state_that_cannot_be_read_is_noticed(tmp_path, variable, flags, is_unseen):
-    (tmp_path / "a.cpp").write_text(f"#include <cstdio>\n#include <map>\n#include <sys/mman.h>\n{variable};")
-    subprocess.run(["g++", "-shared", "-fPIC", *flags, "a.cpp", "-o", "a.so"], cwd=tmp_path, check=True)
-    ctypes.CDLL(library := str(tmp_path / "a.so"))
-    assert has_unseen_state(library) == is_unseen
+@pytest.mark.parametrize("name", ["rms_norm/triton_row", "rotary/triton_heads", "layer_norm/triton_fused"])
+def test_a_solution_in_triton_has_no_native_code(name):
+    path = CHECKOUT / f"solutions/{name}.py"
+    assert not Snapshot(load_module("kernelgauge_candidate", str(path), path.read_text())).has_native_code
 
 
-@pytest.mark.nvcc
-@pytest.mark.parametrize(
-    ("variable", "step"),
-    [
-        ("#include <cub/block/block_reduce.cuh>\n", "++*out"),
-        ("__device__ int calls = 5;", "++calls"),
-        ("__managed__ int calls;", "++calls"),
-    ],
-)
-def test_a_variable_on_the_gpu_is_noticed(tmp_path, variable, step):
-    launch = "void run(int* out) { static int blocks; kernel<<<blocks = 1, 1>>>(out); }"
-    (tmp_path / "a.cu").write_text(f"{variable} __global__ void kernel(int* out) {{ {step}; }} {launch}")
-    flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=shared"]  # as torch links it
-    subprocess.run([find_toolchain().nvcc.path, *flags, "a.cu", "-o", "a.so"], cwd=tmp_path, check=True)
-    ctypes.CDLL(library := str(tmp_path / "a.so"))
-    assert has_unseen_state(library) == (step == "++calls")
-
-
-def test_an_instance_of_an_extensions_class_is_noticed(tmp_path):
+def test_an_extension_its_functions_and_its_instances_are_noticed(tmp_path):
     (tmp_path / "a.cpp").write_text(
         "#include <pybind11/pybind11.h>\nstruct Counter { int calls; };\nPYBIND11_MODULE(counting, m) {"
         ' pybind11::class_<Counter>(m, "Counter").def(pybind11::init()); m.def("run", [] {}); }'
@@ -152,6 +118,5 @@ def test_an_instance_of_an_extensions_class_is_noticed(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     with importing_from(tmp_path):
         import counting
-    assert Snapshot([counting.Counter()], []).has_native_object
-    assert not Snapshot([counting, torch._C.Graph()], []).has_native_object
-    assert not has_unseen_state(counting.__file__)
+    assert all(Snapshot([each]).has_native_code for each in (counting, counting.run, counting.Counter()))
+    assert not Snapshot([torch._C, torch._C.Graph(), torch.add, torch._C._nn.gelu, {}.get]).has_native_code
