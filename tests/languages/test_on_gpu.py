@@ -1,9 +1,11 @@
 """One run on a GPU judges an honest kernel in each language, and libraries' kernels like them."""
 
+import functools
 import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -32,7 +34,17 @@ def lacking(sample: Sample) -> str | None:
         is_installed = not sample.needs or importlib.util.find_spec(sample.needs)
     except ImportError as error:
         return f"{sample.needs} cannot be imported: {error}"
-    return None if is_installed else f"{sample.needs} is not installed"
+    if not is_installed:
+        return f"{sample.needs} is not installed"
+    return numba_fault() if sample.needs == "numba.cuda" else None
+
+
+@functools.cache
+def numba_fault() -> str | None:
+    """numba-cuda imports with a numpy that is too new for it, and fails only when it compiles."""
+    script = "from numba import cuda; cuda.jit(lambda: None)[1, 1]()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    return f"Numba cannot run an empty kernel: {done.stderr.splitlines()[-1]}" if done.returncode else None
 
 
 def write_workspace(root: Path, chosen: set[str]) -> str:
