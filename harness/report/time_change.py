@@ -6,7 +6,7 @@ from harness.core.result import Result
 from harness.stats import Ratio
 
 # How far the time of unchanged code moves between runs, which no interval taken within a run can show.
-# These were chosen from three runs (docs/figures.md), so the intervals have no stated confidence.
+# These rest on a few runs (docs/figures.md), so the intervals have no stated confidence.
 GPU_DRIFT = 0.02
 GPU_DRIFT_US = 0.2
 CPU_DRIFT = 0.2
