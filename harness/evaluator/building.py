@@ -128,7 +128,7 @@ class _DryRun:
         finding = job.blame(self._worker.explain(finding))
         if finding.reason in _CERTAIN or finding.status is Status.HARNESS_ERROR:
             return finding
-        if finding.status not in _FROM_A_BUILD or finding.reason == "declined":
+        if finding.status not in _FROM_A_BUILD or finding.reason in ("declined", "broken_language"):
             return finding if job.needs_absent_gpu(session) else None
         if not (self._link and self._link.failure and self._link.failure.may_differ):
             return finding

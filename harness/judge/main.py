@@ -79,7 +79,7 @@ def _run(check: Callable[[Row], Finding | None], row: Row) -> Finding | None:
     try:
         return check(row)
     except Finding as finding:
-        if finding.reason in ("declined", "missing_language") and check is not CHECKS[0]:
+        if finding.reason in ("declined", "missing_language", "broken_language") and check is not CHECKS[0]:
             finding.status, finding.reason = Status.RUNTIME_ERROR, "exception"
         raise
 

@@ -10,7 +10,7 @@ from harness.languages.cuda.extensions import BuildFailure
 from harness.protocol.worker import Failure
 from harness.runtime.models import line_in, written_in
 from harness.runtime.sets.solution import place_in_sources
-from harness.worker.missing_languages import missing_language
+from harness.worker.missing_languages import broken_language, missing_language
 
 
 def classify(error: BaseException, path: str, importing: bool, failed_builds: list[BuildFailure]) -> Finding:
@@ -46,6 +46,9 @@ def _classified(
     if isinstance(error, ImportError) and (package := missing_language(error)):
         message = f"{text}; `pip install {package}` adds it"
         return Finding(Status.SKIPPED, "missing_language", message, line=line)
+    if title := broken_language(error):
+        message = f"{title} does not import on this machine, so try another version of it: {text}"
+        return Finding(Status.SKIPPED, "broken_language", message, line=line)
     if isinstance(error, ImportError) and importing:
         return Finding(Status.COMPILE_ERROR, "import_error", text, line=line)
     if finding := _from_a_language(error, text):

@@ -1,4 +1,4 @@
-"""Tells a kernel language that this machine lacks from a module that does not exist."""
+"""Tells a kernel language that is missing or broken on this machine from a candidate's mistake."""
 
 import dis
 import importlib.util
@@ -6,6 +6,7 @@ import traceback
 
 from harness.languages import LANGUAGES
 from harness.worker import import_watch
+from harness.worker.installed_code import installed_as
 
 # Known to be kernel languages, though kernelgauge has nothing more to say of them.
 _OTHERS = {"pycuda": "pycuda", "warp": "warp-lang", "taichi": "taichi", "tvm_ffi": "apache-tvm-ffi"}
@@ -19,6 +20,16 @@ def missing_language(error: ImportError) -> str | None:
             if f"{wanted}.".startswith(f"{module}.") and not _is_installed(module):
                 return package
     return None
+
+
+def broken_language(error: BaseException) -> str | None:
+    """The installed language that failed to import a module of its own, as some do only when they compile."""
+    importing = [
+        str(frame.f_globals.get("__name__"))
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "<module>" and installed_as(frame.f_code.co_filename)
+    ]
+    return next((each.title for name in reversed(importing) for each in LANGUAGES if each.owns(name)), None)
 
 
 def _wanted_modules(error: ImportError) -> list[str]:
