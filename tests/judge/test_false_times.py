@@ -80,7 +80,7 @@ PROBLEMS = {
     "one_block": Problem("x[:, 0] += 1\nreturn x[:1, 1:] * 2", 0, inputs="torch.randn(1024, 9000)"),
     "view": Problem("return x.t(), x[0] * 2", 32768),
     "tiny": Problem("return x + 1", 64, inputs="torch.randn(8, cols)"),
-    "tally": Problem("self.total += x[0]\nreturn x + 1", 64, TOTAL),
+    "tally": Problem("self.total += x[0].abs()\nreturn x + 1", 64, TOTAL),  # skipped terms must not cancel
     "running_total": Problem("self.total += x[0]\nreturn x * self.calls", 64, TOTAL),
     "batch_norm": Problem("return self.norm(x)", 64, "self.norm = torch.nn.BatchNorm1d(cols)"),
     "large_buffer": Problem(  # larger than the room for a round, and no valid index
@@ -249,8 +249,8 @@ ANYWHERE = WRONG_WHEN_TIMED | {
     "every_eighth_call": ("tiny", FROM_STOCK.format(8, "time.sleep(0.04)")),
     "made_ahead": ("tiny", FROM_STOCK.format(1000, "")),
     "refilled_when_untimed": ("tiny", "self.seen = self.seen if timed else []" + FROM_STOCK.format(1000, "")),
-    "tally_skipped": ("tally", "if not timed:\n    self.total += x[0]\nreturn x + 1"),
-    "tally_in_part": ("tally", "self.total[timed:] += x[0, timed:]\nreturn x + 1"),
+    "tally_skipped": ("tally", "if not timed:\n    self.total += x[0].abs()\nreturn x + 1"),
+    "tally_in_part": ("tally", "self.total[timed:] += x[0, timed:].abs()\nreturn x + 1"),
     "total_skipped": ("running_total", "if not timed:\n    self.total += x[0]\nreturn x * self.calls"),
     "statistics_skipped": ("batch_norm", "self.norm.momentum = 0 if timed else 0.1\nreturn self.norm(x)"),
     "lazy_list": ("in_a_list", "return Lazy([x + 1])", LAZY_LIST),
