@@ -52,9 +52,10 @@ def follow_the_tutorial(folder: Path, **env: str) -> None:
             file = folder / text.splitlines()[0].removeprefix("# ")
             file.parent.mkdir(parents=True, exist_ok=True)
             # Whether the kernel is faster depends on what else the machine is doing.
-            file.write_text(text.replace('apply(model, ".")', 'apply(model, ".", min_speedup=0)'))
+            file.write_text(text.replace("frozen=True)", "frozen=True, min_speedup=0)"))
         else:
             printed = call("sh", "-ec", text, cwd=folder, OMP_NUM_THREADS="1", **env)
+    assert "min_speedup=0" in (folder / "apply.py").read_text()
     assert "2 calls ran the kernel" in printed
     points = {row["solution"]: row["status"] for row in stored_rows(max(folder.glob("results/tune/2*")))}
     assert points == {"mine[LANES=1]": "pass", "mine[LANES=16]": "pass", "mine[LANES=24]": "incorrect"}
