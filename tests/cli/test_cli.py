@@ -184,7 +184,8 @@ def test_an_interrupted_run_shows_its_rows_and_resumes(root, stop):
     write(root / "solutions/double/slow.py", ENDLESS)
     command = [sys.executable, str(RUN), "--timeout", "120", "-j", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "double/right" in line)
+        # Not the first line with its name, which may say that it is still being judged.
+        next(line for line in process.stderr if line.startswith("[1/2]") and "double/right" in line)
         process.send_signal(stop)
         table, rest = process.communicate()
     (folder,) = (root / "results").iterdir()
