@@ -103,8 +103,8 @@ def main() -> None:
     kernelgauge("run", *options)
 
     print()
-    # The CPU's solutions are in C++, so each call would otherwise sum their weights.
-    applied = harness.apply(model, root, min_speedup=0 if args.small else 1, frozen=device == "cpu")
+    # Nothing changes the weights here, so no call needs to check them.
+    applied = harness.apply(model, root, min_speedup=0 if args.small else 1, frozen=True)
 
     exact = copy.deepcopy(eager).to(torch.float32 if device == "cuda" else torch.float64)(ids).logits
     models = {"eager": eager, "applied": model}

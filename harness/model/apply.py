@@ -199,7 +199,7 @@ class _Plan:
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            return {module: case.build(module, model_class, row.backend, self._frozen) for module in modules}
+            return {module: case.build(module, model_class, self._frozen) for module in modules}
 
     def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
         """As the model will call them, with the process's own modules and switches."""
@@ -213,7 +213,7 @@ class _Plan:
             raise Unsuitable(f"each call sets {switch} for the whole program; put it back after the call")
         if (here := case.speedup(*next(iter(entries.items())))) < self._min_speedup:
             reason = f"its speedup over the module itself is {here:.2f}x"
-            if any(entry.summed for entry in entries.values()):
+            if any(entry.is_summed and entry.weights for entry in entries.values()):
                 reason += ", with the weights checked in each call; frozen=True leaves that out"
             raise Unsuitable(reason)
         found = Replacement(row.problem, row.case, row.solution, (), row.speedup or 0, here)

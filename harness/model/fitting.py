@@ -1,6 +1,6 @@
 """Fits the solutions of one judged case to the modules of a model."""
 
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -10,18 +10,16 @@ from torch import nn
 from harness.core.settings import Settings
 from harness.model.aliases import aliases, to_copy
 from harness.model.calls import Unsuitable, agree, best_seconds, layout
-from harness.model.snapshot import Snapshot
 from harness.model.state import tensors_of
 from harness.model.swap import ALIGNMENT, Entry, Swap, inner_hooks, key_of, textless_key_of
 from harness.model.texts import is_placeholder, texts_in
 from harness.model.trace import Trace, trace
 from harness.runtime.models import Setup
-from harness.runtime.trees import flatten, map_tensors, tensors_in, with_leaves
+from harness.runtime.trees import flatten, map_tensors, with_leaves
 from harness.worker.watching import is_plain
 from harness.worker.weights import assign, assigned_on_creation
 
-_WARM_UP_CALLS = 16  # a solution may pack or fold its weights only after some
-_STATELESS_KERNELS = frozenset({"torch", "triton", "helion"})  # which have no variables that outlive a launch
+_WARM_UP_CALLS = 16  # a solution may fold its weights in place only after some
 
 
 class JudgedCase:
@@ -31,7 +29,7 @@ class JudgedCase:
         self.setup = setup
         reference = setup.load_reference()
         self._agree = partial(agree, settings=settings, with_ties=hasattr(reference, "check_output"))
-        self._record, self._reference = reference.CAPTURED, reference
+        self._record = reference.CAPTURED
         self._inputs = setup.make_inputs(reference, setup.seed)
         self._args, self._kwargs = reference.as_called(*self._inputs)
         self.key = key_of(self._args, self._kwargs)
@@ -64,7 +62,7 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._trace = found
 
-    def build(self, module: nn.Module, model_class: Any, backend: str, frozen: bool) -> Entry:
+    def build(self, module: nn.Module, model_class: Any, frozen: bool) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         assert self._trace
         weights = self._weights(module)
@@ -77,7 +75,7 @@ class JudgedCase:
                 break
         else:
             raise Unsuitable("it does not give the module's output with the module's weights")
-        entry = Entry(solution, weights, fixed, [] if frozen else weights)
+        entry = Entry(solution, weights, fixed, is_summed=not frozen)
         wanted = aliases(expected, [*self._inputs, *weights])
         entry.copied = to_copy(aliases(output, [*self._inputs, *copies]), wanted)
         if entry.copied or _form(output) != _form(expected):
@@ -90,41 +88,10 @@ class JudgedCase:
             for _ in range(_WARM_UP_CALLS):
                 solution(*self._inputs)
             shared = list(map(_may_share, copies, weights))
-            may_follow = entry.summed and all(shared) and not self._may_count_calls(solution, backend)
-            if may_follow and self._follows(model_class, solution, copies):
-                # Those that the problem keeps as they are, such as a mask, have not been tried.
-                entry.summed = [
-                    each for each, copy in zip(weights, copies, strict=True) if torch.equal(each, copy)
-                ]
             given = [_alias(w) if may else w.detach().clone() for w, may in zip(weights, shared, strict=True)]
             entry.solution = self._construct(model_class, given, {})
             entry(self._inputs)  # while its folder can still be imported from
         return entry
-
-    def _follows(self, model_class: Any, solution: Any, weights: list[torch.Tensor]) -> bool:
-        """Overwrites its weights unseen by torch. It must then be right, and equal a new instance."""
-        for weight, other in zip(weights, self._other_weights, strict=True):
-            weight.data.copy_(other)
-        after = map_tensors(torch.clone, solution(*self._inputs))
-        expected, fresh = (
-            self._construct(each, [weight.clone() for weight in weights], {})(*self._inputs)
-            for each in (self._reference.Model, model_class)
-        )
-        pairs = zip(tensors_in(after), tensors_in(fresh), strict=True)
-        return self._agree(after, expected) and all(torch.equal(*pair) for pair in pairs)
-
-    def _may_count_calls(self, solution: Any, backend: str) -> bool:
-        """It could then begin to keep a copy after any number of them. Native code can hide a count."""
-        if not _STATELESS_KERNELS.issuperset(backend.split("+")):
-            return True
-        before = Snapshot(solution)
-        solution(*self._inputs)
-        return before.has_native_code or Snapshot(solution) != before
-
-    @cached_property
-    def _other_weights(self) -> list[torch.Tensor]:
-        """The problem's own, since any others could make an index leave its table."""
-        return list(self._reference.get_init_inputs())
 
     def _construct(
         self, model_class: Any, weights: list[torch.Tensor], by_name: dict[str, torch.Tensor]

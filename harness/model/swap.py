@@ -34,7 +34,7 @@ class Entry:
     solution: Callable[..., Any]
     weights: list[torch.Tensor]  # the module's
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
-    summed: list[torch.Tensor]  # those of the weights that the solution may not follow
+    is_summed: bool  # no test can show that a solution will never keep a copy of its weights
     template: Any = None  # the original's output, where the solution's has other containers or strides
     copied: Collection[str] = ()  # outputs that share memory, where the original's do not
     # Where the problem has a placeholder for text: its key with no text, and the operations that were judged.
@@ -107,7 +107,7 @@ class Swap:
         self._stamps = self._stamp()
         self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
         # Nor does it count one through `.data` or NumPy, or by a fused optimizer. Only the values show those.
-        summed = {id(each): each for entry in entries.values() for each in entry.summed}
+        summed = {id(each): each for entry in entries.values() if entry.is_summed for each in entry.weights}
         self._checksums = [(each, _checksum(each)) for each in summed.values()]
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
