@@ -209,6 +209,8 @@ def _check_elements(
     hints = [f"{path} {describe_mismatch(actual, truth, wrong, bounds)}"]
     if lies_on_ties(path, wrong, bounds, expectation, reference):
         hints += ["the mismatch is confined to rows whose inputs have ties", TIES_HINT]
+    elif is_capped and _errs_as_reference(actual, expected, truth, wrong, bounds):
+        hints += ["the reference's own rounding errs as much, so try float32 for intermediate values"]
     elif expected.is_floating_point() and error <= _ROUNDING_SHARE * peak(truth):
         for allowed, words in _LOWER_PRECISIONS.items():
             fits = (lenient := bounds_at(allowed)) != bounds and not outside(actual, truth, lenient).any()
@@ -217,6 +219,18 @@ def _check_elements(
                 hints += [f"the reference errs as much in {words} arithmetic", PRECISION_HINT.format(allowed)]
                 break
     raise incorrect("values", "; ".join(hints), max_abs_error=error)
+
+
+def _errs_as_reference(
+    actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, wrong: torch.Tensor, bounds: Bounds
+) -> bool:
+    """In size and in number. A fault can look the same, so this earns only a hint."""
+    return (
+        expected.dtype in (torch.float16, torch.bfloat16)
+        and count_not_finite([actual]) <= count_not_finite([expected])
+        and largest_error(actual, truth) <= REFERENCE_ERROR_FACTOR * largest_error(expected, truth)
+        and count(wrong) <= REFERENCE_ERROR_FACTOR * count(outside(expected, truth, bounds))
+    )
 
 
 def surely_wrong(path: str, actual: torch.Tensor, expectation: Expectation, reference: Reference) -> bool:
