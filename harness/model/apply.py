@@ -102,7 +102,7 @@ def apply(
         replaced, entries = plan.finish()
     for earlier in swaps_in(model.modules()):
         earlier.remove()
-    swaps = [Swap(module, table) for module, table in entries.items()]
+    swaps = [Swap(module, table, frozen) for module, table in entries.items()]
     for swap in swaps:
         swap.install()
     for swap in swaps:  # one may be inside another
@@ -199,7 +199,7 @@ class _Plan:
                 )
                 self._files[row.file] = CandidateModule(load)
             model_class = self._files[row.file].model_class(case.setup)
-            return {module: case.build(module, model_class, self._frozen) for module in modules}
+            return {module: case.build(module, model_class) for module in modules}
 
     def _try_out(self, case: JudgedCase, entries: dict[nn.Module, Entry], row: Result) -> None:
         """As the model will call them, with the process's own modules and switches."""
@@ -211,9 +211,10 @@ class _Plan:
             raise Unsuitable(f"it imports {error.name} in each call; move that to the file's top") from None
         if switch := min(set(switches.moved()) ^ set(moved), default=None):
             raise Unsuitable(f"each call sets {switch} for the whole program; put it back after the call")
-        if (here := case.speedup(*next(iter(entries.items())))) < self._min_speedup:
+        module, entry = next(iter(entries.items()))
+        if (here := case.speedup(module, entry, self._frozen)) < self._min_speedup:
             reason = f"its speedup over the module itself is {here:.2f}x"
-            if any(entry.is_summed and entry.weights for entry in entries.values()):
+            if entry.weights and not self._frozen:
                 reason += ", with the weights checked in each call; frozen=True leaves that out"
             raise Unsuitable(reason)
         found = Replacement(row.problem, row.case, row.solution, (), row.speedup or 0, here)

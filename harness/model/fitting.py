@@ -62,7 +62,7 @@ class JudgedCase:
             raise Unsuitable("it does not run the operations that were captured")
         self._trace = found
 
-    def build(self, module: nn.Module, model_class: Any, frozen: bool) -> Entry:
+    def build(self, module: nn.Module, model_class: Any) -> Entry:
         """As the judge does, copies the weights in by name if the solution is wrong without that."""
         assert self._trace
         weights = self._weights(module)
@@ -75,7 +75,7 @@ class JudgedCase:
                 break
         else:
             raise Unsuitable("it does not give the module's output with the module's weights")
-        entry = Entry(solution, weights, fixed, is_summed=not frozen)
+        entry = Entry(solution, weights, fixed)
         wanted = aliases(expected, [*self._inputs, *weights])
         entry.copied = to_copy(aliases(output, [*self._inputs, *copies]), wanted)
         if entry.copied or _form(output) != _form(expected):
@@ -109,9 +109,9 @@ class JudgedCase:
             for module, entry in entries.items()
         )
 
-    def speedup(self, module: nn.Module, entry: Entry) -> float:
+    def speedup(self, module: nn.Module, entry: Entry, frozen: bool) -> float:
         """Over the module itself, which may take a fused path, and with all that a call costs the host."""
-        ways = (module.forward, Swap(module, {self.key: entry}))
+        ways = (module.forward, Swap(module, {self.key: entry}, frozen))
         calls = [partial(each, *self._args, **self._kwargs) for each in ways]
         before, after = best_seconds(calls, torch.device(self.setup.device))
         return before / after

@@ -34,7 +34,6 @@ class Entry:
     solution: Callable[..., Any]
     weights: list[torch.Tensor]  # the module's
     fixed: dict[int, torch.Tensor]  # inputs, by position, that were judged with these values alone
-    is_summed: bool  # no test can show that a solution will never keep a copy of its weights
     template: Any = None  # the original's output, where the solution's has other containers or strides
     copied: Collection[str] = ()  # outputs that share memory, where the original's do not
     # Where the problem has a placeholder for text: its key with no text, and the operations that were judged.
@@ -93,7 +92,7 @@ class _Attributes(dict[str, Any]):
 class Swap:
     """Calls a solution where it was judged, and the original otherwise."""
 
-    def __init__(self, module: nn.Module, entries: dict[Any, Entry]) -> None:
+    def __init__(self, module: nn.Module, entries: dict[Any, Entry], frozen: bool) -> None:
         self.module, self.entries = module, entries
         self._first: Callable[..., Any] = module.forward
         self._was_own, self._of_class = "forward" in vars(module), type(module).forward
@@ -107,8 +106,8 @@ class Swap:
         self._stamps = self._stamp()
         self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
         # Nor does it count one through `.data` or NumPy, or by a fused optimizer. Only the values show those.
-        summed = {id(each): each for entry in entries.values() if entry.is_summed for each in entry.weights}
-        self._checksums = [(each, _checksum(each)) for each in summed.values()]
+        # No test of a solution can show that it will never keep a copy of them.
+        self._checksums = [] if frozen else [(each, _checksum(each)) for each in self._weights]
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 

@@ -232,7 +232,7 @@ def test_text_that_was_left_out_of_a_problem_is_traced_before_a_solution_gets_th
 def test_an_output_allows_the_views_that_an_expanded_one_did():
     wanted = torch.randn(4, 5, 6).permute(2, 0, 1)[:, None].expand(6, 2, 4, 5)
     template = torch.empty_strided(wanted.shape, wanted.stride(), device="meta")
-    output = swap.Entry(wanted.contiguous, [], {}, [], template)([])
+    output = swap.Entry(wanted.contiguous, [], {}, template)([])
     assert torch.equal(output.view(6, 2, 20), wanted.view(6, 2, 20))
 
 
@@ -452,7 +452,7 @@ def test_weights_are_summed_unless_they_are_frozen(judged, tmp_path, monkeypatch
 @pytest.mark.parametrize("change", [lambda w: w * 2, torch.neg, lambda w: w.flip(1), lambda w: w.flip(0)])
 def test_a_change_that_a_plain_sum_would_miss_is_seen(dtype, change):
     layer = nn.Linear(4096, 4, dtype=dtype).eval()
-    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {}, is_summed=True)})
+    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {})}, frozen=False)
     layer.weight.data.add_(0)
     assert swapped.is_current()
     layer.weight.data.copy_(change(layer.weight))
