@@ -209,7 +209,7 @@ def _check_elements(
     hints = [f"{path} {describe_mismatch(actual, truth, wrong, bounds)}"]
     if lies_on_ties(path, wrong, bounds, expectation, reference):
         hints += ["the mismatch is confined to rows whose inputs have ties", TIES_HINT]
-    elif is_capped and _errs_as_reference(actual, expected, truth, wrong, bounds):
+    elif is_capped and _errs_as_reference(actual, expected, truth, wrong, bounds, own_error):
         hints += ["the reference's own rounding errs as much, so try float32 for intermediate values"]
     elif expected.is_floating_point() and error <= _ROUNDING_SHARE * peak(truth):
         for allowed, words in _LOWER_PRECISIONS.items():
@@ -222,13 +222,18 @@ def _check_elements(
 
 
 def _errs_as_reference(
-    actual: torch.Tensor, expected: torch.Tensor, truth: torch.Tensor, wrong: torch.Tensor, bounds: Bounds
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    truth: torch.Tensor,
+    wrong: torch.Tensor,
+    bounds: Bounds,
+    own_error: float,
 ) -> bool:
     """In size and in number. A fault can look the same, so this earns only a hint."""
     return (
         expected.dtype in (torch.float16, torch.bfloat16)
         and count_not_finite([actual]) <= count_not_finite([expected])
-        and largest_error(actual, truth) <= REFERENCE_ERROR_FACTOR * largest_error(expected, truth)
+        and largest_error(actual, truth) <= REFERENCE_ERROR_FACTOR * own_error
         and count(wrong) <= REFERENCE_ERROR_FACTOR * count(outside(expected, truth, bounds))
     )
 
