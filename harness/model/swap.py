@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.judge.reference import as_real
-from harness.judge.tolerance import BITS
 from harness.model.calls import Unsuitable, signature
+from harness.model.checksums import checksums_of
 from harness.model.state import borrowed, holders_in, is_autocast
 from harness.model.texts import trace_if_same, with_texts
 from harness.model.trace import Trace
@@ -21,7 +20,6 @@ from harness.runtime import torch_private
 from harness.runtime.trees import flatten, with_leaves
 
 ALIGNMENT = 16  # of the widest load. The judge's inputs all have it
-_ODD, _SUMMED_AT_ONCE = 0x2545F4914F6CDD1D, 2**22
 _MOST_TEXTS = 32  # that are traced for one module. Where each call has another, that would never pay
 _TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -70,15 +68,6 @@ def inner_hooks(module: nn.Module) -> list[dict[int, Any]]:
     return [*tables, *torch_private.global_forward_hooks()] if tables else []
 
 
-def _checksum(weight: torch.Tensor) -> torch.Tensor:
-    """A number for each row, which changes with any value in it and with their order."""
-    values: torch.Tensor = torch.atleast_2d(as_real(weight.detach())).flatten(1)
-    factors = (2 * torch.arange(values.shape[1], device=values.device) + 1) * _ODD
-    parts = values.view(BITS[values.itemsize]).split(max(_SUMMED_AT_ONCE // max(len(factors), 1), 1))
-    # A sum wraps around, so changes to the high bits alone would cancel.
-    return torch.cat([((bits ^ (bits >> 29)) * factors).sum(1) for bits in map(torch.Tensor.long, parts)])
-
-
 class _Attributes(dict[str, Any]):
     """A swapped module's `__dict__`. Torch makes shallow copies and DataParallel's replicas with `copy`."""
 
@@ -105,9 +94,8 @@ class Swap:
         self._counted = [each for each in self._weights if not each.is_inference()]
         self._stamps = self._stamp()
         self._memory = [each.detach() for each in self._weights]  # so that other weights get other addresses
-        # Nor does it count one through `.data` or NumPy, or by a fused optimizer. Only the values show those.
-        # No test of a solution can show that it will never keep a copy of them.
-        self._checksums = [] if frozen else [(each, _checksum(each)) for each in self._weights]
+        # No test of a solution can show that it will never keep a copy of the weights.
+        self._checksums = checksums_of(self._weights) if self._weights and not frozen else None
         functools.update_wrapper(self, self.original, updated=())  # callers read its signature
         self.watch()
 
@@ -139,14 +127,24 @@ class Swap:
                 entry = self._for_other_text(key, args, kwargs, inputs)
         except Unsuitable:
             entry = None
-        if entry is None or not self._may_call(entry, inputs):
-            self.original_calls += 1
-            return self.original(*args, **kwargs)
-        self.solution_calls += 1
-        if torch.is_grad_enabled():
-            with torch.no_grad():  # the solution's own parameters would ask for gradients
-                return entry(inputs)
-        return entry(inputs)
+        if entry is not None and self._may_call(entry, inputs):
+            is_same, output = self._guarded(functools.partial(_without_gradients, entry, inputs))
+            if is_same:
+                self.solution_calls += 1
+                return output
+        self.original_calls += 1
+        return self.original(*args, **kwargs)
+
+    def _guarded(self, call: Callable[[], Any]) -> tuple[bool, Any]:
+        if self._checksums is None:
+            return True, call()
+        guarded = self._checksums.guarded
+        is_same, output = (torch.compiler.disable(guarded) if torch.compiler.is_compiling() else guarded)(
+            call
+        )
+        if not is_same:
+            self._saved = []
+        return is_same, output
 
     def _for_other_text(
         self, key: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]
@@ -169,14 +167,14 @@ class Swap:
 
     def is_current(self) -> bool:
         """Whether the module is in eval mode, with the attributes and weights that it had."""
+        return self._looks_current() and self._guarded(lambda: None)[0]
+
+    def _looks_current(self) -> bool:
+        """By all but the weights' values."""
         try:
-            if self._live != self._saved or self._stamp() != self._stamps:
-                return False
-        except (RuntimeError, ValueError):  # `!=` has met another tensor or array in place of one
+            return self._live == self._saved and self._stamp() == self._stamps
+        except (RuntimeError, ValueError):  # `==` has met another tensor or array in place of one
             return False
-        if not all(torch.equal(_checksum(weight), known) for weight, known in self._checksums):
-            self._saved = []
-        return bool(self._saved)
 
     def _may_call(self, entry: Entry, inputs: list[torch.Tensor]) -> bool:
         if torch_private.is_transformed() or _needs_gradient(inputs + self._weights):
@@ -184,7 +182,9 @@ class Swap:
         for tensor in inputs:
             if tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj():
                 return False
-        if is_autocast() or not self.is_current():
+        if is_autocast() or not self._looks_current():
+            return False
+        if (self._checksums or entry.fixed) and _is_captured():  # a graph's replays would not be checked
             return False
         return not entry.fixed or all(torch.equal(inputs[at], real) for at, real in entry.fixed.items())
 
@@ -205,6 +205,7 @@ class Swap:
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:
             self.take_out_of(vars(self.module))
+        self._checksums = None
         self.entries, self._memory = {}, []  # someone may have wrapped it since, and still call it
         self._by_text, self._with_placeholders = {}, []
 
@@ -213,6 +214,17 @@ class Swap:
         if self._was_own:
             return functools.partial, (self.original,)
         return functools.partial, (type(self.module).forward, self.module)
+
+
+def _without_gradients(entry: Entry, inputs: list[torch.Tensor]) -> Any:
+    if not torch.is_grad_enabled():
+        return entry(inputs)
+    with torch.no_grad():  # the solution's own parameters would ask for gradients
+        return entry(inputs)
+
+
+def _is_captured() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _needs_gradient(tensors: list[torch.Tensor]) -> bool:

@@ -305,13 +305,15 @@ def test_outputs_are_unchanged_and_the_model_comes_back(judged, make, calls):
     assert not any("forward" in vars(each) for each in model.modules())
 
 
-def test_parameters_and_buffers_are_summed(judged, monkeypatch):
+@pytest.mark.parametrize("which", range(2))
+def test_parameters_and_buffers_are_summed(judged, which):
     model, x = judged.model(lookup)
-    summed, checksum = [], swap._checksum
     applied = harness.apply(model, judged.root / "results" / "run", min_speedup=0)
-    monkeypatch.setattr(swap, "_checksum", lambda weight: summed.append(weight) or checksum(weight))
     torch.testing.assert_close(model(x), x + model[0].table)
-    assert (applied.solution_calls, [each.shape for each in summed]) == (1, [(6,), (6, 8)])
+    weight = [*model.parameters(), *model.buffers()][which]
+    weight.data.copy_(weight.roll(1, 0))
+    model(x)
+    assert (applied.solution_calls, applied.original_calls) == (1, 1)
 
 
 def test_the_fastest_solution_that_works_is_taken(judged, tmp_path, capsys):
@@ -438,25 +440,27 @@ def test_another_view_of_a_weights_memory_runs_the_original(judged, tmp_path, vi
     assert applied.solution_calls == 1
 
 
-@pytest.mark.parametrize(("frozen", "sums"), [(False, 4), (True, 0)])
-def test_weights_are_summed_unless_they_are_frozen(judged, tmp_path, monkeypatch, frozen, sums):
+@pytest.mark.parametrize(("frozen", "calls"), [(False, 1), (True, 2)])
+def test_weights_are_summed_unless_they_are_frozen(judged, tmp_path, frozen, calls):
     model, x = judged.model(linears)
-    run = judged.run_with(tmp_path, same=2)
-    applied, summed, checksum = harness.apply(model, run, min_speedup=0, frozen=frozen), [], swap._checksum
-    monkeypatch.setattr(swap, "_checksum", lambda weight: summed.append(weight) or checksum(weight))
+    applied = harness.apply(model, judged.run_with(tmp_path, same=2), min_speedup=0, frozen=frozen)
+    model[0].weight.data += 1
     model(x)
-    assert (applied.solution_calls, len(summed)) == (2, sums)
+    assert applied.solution_calls == calls
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("change", [lambda w: w * 2, torch.neg, lambda w: w.flip(1), lambda w: w.flip(0)])
-def test_a_change_that_a_plain_sum_would_miss_is_seen(dtype, change):
-    layer = nn.Linear(4096, 4, dtype=dtype).eval()
-    swapped = swap.Swap(layer, {None: swap.Entry(layer, [layer.weight], {})}, frozen=False)
-    layer.weight.data.add_(0)
-    assert swapped.is_current()
-    layer.weight.data.copy_(change(layer.weight))
-    assert not swapped.is_current()
+@pytest.mark.gpu
+@pytest.mark.parametrize(("frozen", "calls"), [(False, (0, 1)), (True, (1, 0))])
+def test_a_cuda_graph_holds_a_solution_only_if_weights_are_frozen(frozen, calls):
+    layer, x = nn.PReLU(device="cuda").eval(), torch.randn(8, device="cuda")
+    entries = {swap.key_of((x,), {}): swap.Entry(layer, [layer.weight], {})}
+    swapped, graph = swap.Swap(layer, entries, frozen), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        expected = layer(x)
+        with torch.cuda.graph(graph):
+            output = swapped(x)
+    graph.replay()
+    assert torch.equal(output, expected) and (swapped.solution_calls, swapped.original_calls) == calls
 
 
 def test_a_swapped_weight_is_seen(swapped):
