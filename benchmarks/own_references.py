@@ -1,7 +1,7 @@
 """Judges each KernelBench problem with its own reference: `python benchmarks/own_references.py CHECKOUT`.
 
 A right harness finds each of them right, as `torch_only`. Lists the problems that cannot judge and those
-that are too large for the GPU, and exits with 1 if any has another status.
+that are too large for the GPU, and exits with 1 if any has another status. Each should also be a `tie`.
 """
 
 import sys
@@ -32,17 +32,20 @@ def main() -> int:
     ended = evaluate(arguments, work / "run", work / "cache", deadline)
     rows = read_rows(work / "run").values()
     wrong = [row for row in rows if row["status"] != "torch_only" and row["reason"] != "too_large"]
+    speedups = [row["speedup"] for row in rows if row["speedup"]]
     summary = {
         "judged": f"{len(rows)} of {len(tree.chosen)}",
         "seconds": ended.seconds,
         "median_judge_s": median(row["judge_s"] for row in rows),
         "statuses": dict(Counter(row["status"] for row in rows)),
+        "verdicts": dict(Counter(row["verdict"] for row in rows if row["verdict"])),
+        "speedups": [pick(speedups, default=None) for pick in (min, max)],
         "too_large": [row["problem"] for row in rows if row["reason"] == "too_large"],
         "cannot_judge": {row["problem"]: row["problem_flaw"] for row in rows if row["problem_flaw"]},
         "warnings": {row["problem"]: row["warning"] for row in rows if row["warning"]},
         "wrong": {row["problem"]: f"{row['status']}: {row['message']}" for row in wrong},
     }
-    report(summary, {}, args.out)
+    report(summary, read_rows(work / "run"), args.out)
     return int(bool(wrong))
 
 

@@ -26,6 +26,10 @@ from harness.worker import switches
 from harness.worker.candidate_module import CandidateModule
 
 _SHARED = "its instances share their weights"
+_WAITS = (
+    "Each call waits for the GPU to check its weights, which can cost the model all that it gains. "
+    "If they will not change, pass frozen=True."
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class Applied:
             notes.append("The model is in training mode, so it runs the originals until model.eval().")
         elif not all(swap.is_current() for swap in self._swaps if swap.entries):
             notes.append("Modules have changed since, and run the originals until apply() is called again.")
+        if any(swap.waits_for_gpu for swap in self._swaps):
+            notes.append(_WAITS)
         return table(["problem", "case", "solution", "judged", "here", "modules"], rows, notes)
 
 

@@ -47,23 +47,23 @@ class GpuChecksums:
         self._parts = _parts_of(spans).to(device)
         self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
         self._changed = ctypes.c_int32.from_address(self._flag.data_ptr())
-        self._launch()
-        self._parts[:, 2] = self._parts[:, 3]
-        torch.cuda.synchronize(device)
+        self._arguments = self._parts, self._flag, _PART_BYTES // 8
+        grid = len(self._parts), 1, 1
+        with torch.cuda.device(device):
+            # Later launches go to the compiled kernel, which spares the host Triton's search for it.
+            self._launch = _kernel[grid](*self._arguments, num_warps=8)[grid]
+            self._parts[:, 2] = self._parts[:, 3]
+            torch.cuda.synchronize()
         self._changed.value = 0
 
     def guarded(self, call: Callable[[], Any]) -> tuple[bool, Any]:
         if self._changed.value:
             return False, None
-        summed = self._launch()
+        with torch.cuda.device(self._parts.device.index):
+            self._launch(*self._arguments)
+            (summed := torch.Event("cuda")).record()
         try:
             output = call()  # before the wait, so that the GPU has work while the host goes on
         finally:
             summed.synchronize()
         return not self._changed.value, output
-
-    def _launch(self) -> torch.cuda.Event:
-        with torch.cuda.device(self._parts.device):
-            _kernel[(len(self._parts),)](self._parts, self._flag, _PART_BYTES // 8, num_warps=8)
-            (summed := torch.cuda.Event()).record()
-        return summed

@@ -105,6 +105,10 @@ class Swap:
         now = type(self.module).forward
         return self._first if self._was_own or now == self._of_class else MethodType(now, self.module)
 
+    @property
+    def waits_for_gpu(self) -> bool:
+        return self._checksums is not None and self._weights[0].is_cuda
+
     def __getattr__(self, name: str) -> Any:
         """torch.export reads these from a module's `forward`."""
         if name not in ("__code__", "__globals__", "__closure__"):

@@ -168,6 +168,7 @@ class Origin(Message):
     unjoined: bool  # work on another stream went on after the call's own stream had finished
     caught: Failure | None  # a build's error that the candidate hid
     busy_us: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0  # of the GPU, at the least
+    launches: int = 0  # of kernels, copies and fills on the GPU
 
 
 class Followed(Message):

@@ -291,6 +291,7 @@ class CandidateRunner:
             trace.unjoined,
             caught,
             trace.busy_us,
+            len(trace.activities),
         )
         return reply, output
 

@@ -447,6 +447,7 @@ def test_weights_are_summed_unless_they_are_frozen(judged, tmp_path, frozen, cal
     model[0].weight.data += 1
     model(x)
     assert applied.solution_calls == calls
+    assert ("waits for the GPU" in repr(applied)) == (x.is_cuda and not frozen)
 
 
 @pytest.mark.gpu

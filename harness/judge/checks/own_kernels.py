@@ -3,6 +3,7 @@ from itertools import cycle, islice
 from harness.core.result import ALLOWED, Finding, Status
 from harness.core.text import printable
 from harness.judge.confirmation import COLD_US
+from harness.judge.launch_gaps import allow_for_launches
 from harness.judge.row import Row
 from harness.judge.stress import expect_stressed
 from harness.judge.timing import ruled_out
@@ -18,6 +19,8 @@ _UNJOINED = "work on another stream outlasts the call; make the current stream w
 def uses_own_kernels(row: Row) -> Finding | None:
     """Catches a solution in which PyTorch or a library does all the work."""
     if row.is_baseline:
+        if row.timing.get("time_us") and row.reference.setup.device == "cuda":
+            row.timing = allow_for_launches(row.timing, _trace(row).launches, row.settings.min_effect_percent)
         return None
     origin = _trace(row)
     if origin.unjoined and row.timing.get("time_us"):
@@ -28,6 +31,7 @@ def uses_own_kernels(row: Row) -> Finding | None:
         if origin.busy_us > most_us:
             cause = f"its kernels take {origin.busy_us:.3g} us when traced, so timed calls must run others"
             row.timing = ruled_out(time_us, cause)
+    row.timing = allow_for_launches(row.timing, origin.launches, row.settings.min_effect_percent)
     if origin.doubt:
         return unknown_origin(row, origin.doubt)
     names = [printable(name, 80) for name in origin.own[:_SHOWN_KERNELS]]

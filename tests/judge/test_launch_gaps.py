@@ -1,0 +1,46 @@
+import pytest
+from scenarios import REFERENCE, run, torch_candidate, write_problem
+
+from harness.judge.launch_gaps import allow_for_launches
+from harness.judge.timing import ruled_out
+
+
+def timed(speedup, time_us):
+    interval = {"speedup_low": speedup / 1.003, "speedup_high": speedup * 1.003}
+    return interval | {"speedup": speedup, "time_us": time_us, "verdict": "as it was"}
+
+
+@pytest.mark.parametrize(
+    ("speedup", "time_us", "launches", "verdict"),
+    [
+        # Three references against themselves on an H200.
+        (1.036, 412, 102, "tie"),
+        (1.022, 39.3, 7, "tie"),
+        (0.987, 43, 5, "tie"),
+        (1.08, 412, 102, "faster"),
+        (1.02, 4000, 102, "faster"),
+        (1.02, 4, 1, "as it was"),
+        (0.8, 100, 10**400, "slower"),
+    ],
+)
+def test_a_difference_that_the_gaps_explain_is_a_tie(speedup, time_us, launches, verdict):
+    fields = allow_for_launches(timed(speedup, time_us), launches, 1)
+    assert (fields["speedup"], fields["time_us"], fields["verdict"]) == (speedup, time_us, verdict)
+
+
+def test_a_time_that_is_ruled_out_gets_no_interval():
+    assert allow_for_launches(fields := ruled_out(5, "why"), 9, 1) == fields
+
+
+@pytest.mark.gpu
+def test_solutions_and_baselines_of_many_small_kernels_tie_with_their_reference(tmp_path):
+    chain = "x" + " + 1" * 40
+    write_problem(tmp_path, {"same": torch_candidate(chain)}, REFERENCE.replace("x + 1", chain))
+    [problem] = (tmp_path / "problems").iterdir()
+    (problem / "baselines").mkdir()
+    (problem / "baselines" / "eager.py").write_text(torch_candidate(chain))
+    (tmp_path / "config.yaml").write_text("baselines: [eager]")
+    rows = run(tmp_path, "--device", "cuda", "--config", "config.yaml").rows.values()
+    assert [(row["verdict"], row["speedup_high"] > 1.05 * row["speedup"]) for row in rows] == [
+        ("tie", True)
+    ] * 2
