@@ -1,7 +1,8 @@
 """Judges each KernelBench problem with its own reference: `python benchmarks/own_references.py CHECKOUT`.
 
 A right harness finds each of them right, as `torch_only`. Lists the problems that cannot judge and those
-that are too large for the GPU, and exits with 1 if any has another status. Each should also be a `tie`.
+that are too large for the GPU, and exits with 1 if any has another status. It also counts the verdicts,
+of which about 95% should be `tie`.
 """
 
 import sys

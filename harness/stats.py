@@ -25,6 +25,9 @@ class Ratio:
     def times(self, factor: float) -> "Ratio":
         return Ratio(self.value * factor, self.low * factor, self.high * factor)
 
+    def is_near_one(self, share: float) -> bool:
+        return 1 / (1 + share) < self.value < 1 + share
+
     def verdict(self, min_effect_percent: float) -> str:
         """`tie` unless the interval excludes 1 and the estimate is past the minimum effect."""
         margin = 1 + min_effect_percent / 100

@@ -12,7 +12,6 @@ from harness.core.result import Finding, Status
 from harness.judge.reference import Reference, float32_as
 from harness.judge.stress import may_fail
 from harness.judge.trials import Trial
-from harness.runtime.storages import clone_all
 from harness.runtime.timer import Calls, Timer
 from harness.runtime.work import Work, count_work
 from harness.stats import faster_half
@@ -64,15 +63,11 @@ def nearer_ceiling(shares: Mapping[str, float], flops: float | None, is_launch_b
 
 
 def _work_of(reference: Reference, trial: Trial) -> Work:
-    """Takes one more call of the reference for each case, which leaves its state and inputs as they are."""
+    """Takes one more call of the reference for each case."""
     if reference not in _counted:
         sizes = _counted[reference] = Work(None, reference.input_bytes + reference.output_bytes)
         with may_fail():
-            if reference.stateful:
-                model, inputs = reference.fresh_model(), reference.draw(trial.seed)
-            else:
-                model, inputs = reference.model, reference.expect(trial).inputs
-            work = count_work(model, *(clone_all(inputs) if reference.in_place else inputs))
+            work = count_work(*reference.spare_call(trial))
             _counted[reference] = work if work.bytes else sizes  # a view moves nothing, but a kernel has to
     return _counted[reference]
 

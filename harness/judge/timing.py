@@ -26,6 +26,7 @@ from harness.judge.lowered import lowered_time_us
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import both_fit
 from harness.judge.rounds import Round, Rounds
+from harness.judge.scratch import scratch_shares
 from harness.judge.trials import Trial
 from harness.protocol import worker as messages
 from harness.runtime.arena import Arena
@@ -142,6 +143,12 @@ def time_both(
     reference_wall_us = _reference_wall_time(exchange, start)
     common_us, common_share = (_PLACEMENT_US, 0) if on_gpu else _PLACEMENT_ON_CPU
     speedup = found.speedup.widened(math.log1p(common_share + common_us / min(time_us, reference_us)))
+    if on_gpu and _can_repeat(exchange, start):
+        peaks, delay_us = (start.ours.peak_bytes, start.theirs.peak_bytes), played[-1].delay_us
+        shares = scratch_shares(exchange, start.timer, peaks, time_us, speedup, delay_us)
+        if shares:
+            speedup = speedup.widened(math.hypot(*map(math.log1p, shares)))
+            warnings.append(f"a time moves by {max(shares):.0%} with where the call's temporary memory lies")
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)

@@ -14,7 +14,7 @@ class Checksums(Protocol):
     """They go by address, so the weights must still be where they were."""
 
     def guarded(self, call: Callable[[], Any]) -> tuple[bool, Any]:
-        """Whether the weights have their first values, and if so what `call` returns. It may run if not."""
+        """Whether the weights have their first values, and if so what `call` gives, which may run anyway."""
 
 
 def checksums_of(weights: list[torch.Tensor]) -> Checksums:

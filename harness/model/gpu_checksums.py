@@ -12,6 +12,13 @@ _PART_BYTES = 2**15
 _WIDE_BYTES = 16
 
 
+# Not `triton.jit` or `tl.sum`: under TRITON_INTERPRET, those would read the GPU's addresses on the host.
+@triton.JITFunction
+def _add(one, other):  # type: ignore[no-untyped-def]
+    return one + other
+
+
+@triton.JITFunction  # type: ignore[untyped-decorator]
 def _sum_parts(parts, changed, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
     """A row of `parts` has an address, a count of 8-byte words, their first sum and their latest."""
     row = parts + 4 * tl.program_id(0)
@@ -22,13 +29,10 @@ def _sum_parts(parts, changed, WORDS: tl.constexpr):  # type: ignore[no-untyped-
     words += places.to(tl.uint64) * 0x2545F4914F6CDD1D
     for _ in tl.static_range(2):
         words = (words ^ (words >> 32)) * 0x5851F42D4C957F2D
-    total = tl.sum(words ^ (words >> 32)).to(tl.int64)
+    total = tl.reduce(words ^ (words >> 32), 0, _add).to(tl.int64)
     tl.store(row + 3, total)
     if total != tl.load(row + 2):
         tl.store(changed, 1)
-
-
-_kernel = triton.JITFunction(_sum_parts)  # under TRITON_INTERPRET, `jit` would read the GPU's addresses here
 
 
 def _parts_of(spans: list[tuple[int, int]]) -> torch.Tensor:
@@ -51,7 +55,7 @@ class GpuChecksums:
         grid = len(self._parts), 1, 1
         with torch.cuda.device(device):
             # Later launches go to the compiled kernel, which spares the host Triton's search for it.
-            self._launch = _kernel[grid](*self._arguments, num_warps=8)[grid]
+            self._launch = _sum_parts[grid](*self._arguments, num_warps=8)[grid]
             self._parts[:, 2] = self._parts[:, 3]
             torch.cuda.synchronize()
         self._changed.value = 0

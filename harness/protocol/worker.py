@@ -168,7 +168,7 @@ class Origin(Message):
     unjoined: bool  # work on another stream went on after the call's own stream had finished
     caught: Failure | None  # a build's error that the candidate hid
     busy_us: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = 0.0  # of the GPU, at the least
-    launches: int = 0  # of kernels, copies and fills on the GPU
+    launches: Count = 0  # of kernels, copies and fills on the GPU
 
 
 class Followed(Message):
@@ -221,6 +221,10 @@ class Sampled(Message):
 
 class WallTime(Message):
     us: Microseconds
+
+
+class TimesByPlace(Message):
+    times_us: list[Microseconds]
 
 
 # What it is asked.
@@ -397,6 +401,12 @@ class Wall(Request[WallTime]):
     count: int
 
 
+class MoveScratch(Request[TimesByPlace]):
+    """Times a few calls with their temporary memory in each of several places."""
+
+    delay_us: float
+
+
 AnyRequest = (
     Load
     | DryCall
@@ -423,4 +433,5 @@ AnyRequest = (
     | Signalled
     | SignalledNothing
     | Wall
+    | MoveScratch
 )

@@ -89,6 +89,14 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
     return Work(None if counter.uncounted or is_opaque or is_mostly_light else counter.flops, moved)
 
 
+def count_operators(call: Callable[..., Any], *args: Any) -> int:
+    """Those that move data, each of which takes at least one launch. It makes the call once, too."""
+    counter = _Counter()
+    with torch_private.uncompiled(), counter:
+        call(*args)
+    return counter.operators
+
+
 @contextlib.contextmanager
 def _unfused() -> Iterator[None]:
     """A whole transformer layer in one operator has no formula."""
@@ -127,7 +135,7 @@ class _Counter(DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.flops, self.light, self.uncounted = 0, 0, False
+        self.flops, self.light, self.operators, self.uncounted = 0, 0, 0, False
         self.made: set[int] = set()
         self.unwritten: set[int] = set()
         self.read_unwritten = False
@@ -144,6 +152,7 @@ class _Counter(DispatchMode):
         result = func(*args, **kwargs)
         name = torch_private.operator_name(func).removesuffix("_")
         if not (func.is_view or torch.Tag.inplace_view in func.tags or name.startswith("prim::")):
+            self.operators += name not in _EMPTY
             self._count_flops(func, name, args, kwargs, result)
             self._count_bytes(name, args, kwargs, result)
         return result

@@ -154,6 +154,8 @@ class _Worker:
                 return candidate.timed.call_signalled()
             case messages.Wall():
                 return candidate.timed.wall(request)
+            case messages.MoveScratch():
+                return candidate.timed.move_scratch(request)
             case messages.CallAgain():
                 return candidate.call_again(request)
             case messages.CountedCall():

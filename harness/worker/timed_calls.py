@@ -8,6 +8,7 @@ from harness.runtime.arena import Arena
 from harness.runtime.cuda_memory import DriverError
 from harness.runtime.heap import keep_freed_memory, return_freed_memory
 from harness.runtime.laid_out import LaidOut
+from harness.runtime.scratch import times_by_place
 from harness.runtime.signals import Signals
 from harness.runtime.timed_inputs import TimedInputs
 from harness.runtime.timer import Timer, launches_us, signal_nothing
@@ -85,6 +86,11 @@ class TimedCalls:
             self._timer.take_memory_back()
         with launch_sites.not_watching():
             return messages.WallTime(self._timer.wall(request.count))
+
+    def move_scratch(self, request: messages.MoveScratch) -> messages.TimesByPlace:
+        assert self._timer
+        with launch_sites.not_watching():
+            return messages.TimesByPlace(times_by_place(self._timer, request.delay_us))
 
     def take_made_ahead(self, paths: list[str]) -> int:
         """The timed calls since the last asking in which one of `paths` was there before."""

@@ -429,7 +429,9 @@ def test_the_judges_clock_cannot_be_stopped_early(gpu, name, launches):
 
 @pytest.mark.gpu
 def test_a_call_that_waits_for_the_gpu_is_timed(gpu):
-    assert 0.6 < gpu.rows["waits_for_the_gpu"]["speedup"] < 1, gpu.rows["waits_for_the_gpu"]
+    """It pays for the host's waking, up to 45 us on a slow one, and not for the delay of over 150 us."""
+    row = gpu.rows["waits_for_the_gpu"]
+    assert 0 < row["time_us"] - row["reference_time_us"] < 100, row
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ from harness.core.text import printable
 from harness.judge.confirmation import COLD_US
 from harness.judge.launch_gaps import allow_for_launches
 from harness.judge.row import Row
-from harness.judge.stress import expect_stressed
+from harness.judge.stress import expect_stressed, may_fail
 from harness.judge.timing import ruled_out
 from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.protocol.worker import Called, Origin
+from harness.runtime.work import count_operators
 
 _SHOWN_KERNELS = 8
 _TRACED_FACTOR, _TRACED_US = 1.5, 10  # 200 public files came to 1.15 at most
@@ -20,7 +21,9 @@ def uses_own_kernels(row: Row) -> Finding | None:
     """Catches a solution in which PyTorch or a library does all the work."""
     if row.is_baseline:
         if row.timing.get("time_us") and row.reference.setup.device == "cuda":
-            row.timing = allow_for_launches(row.timing, _trace(row).launches, row.settings.min_effect_percent)
+            row.exchange.link.allow(row.settings.timeout)
+            row.exchange.stage(row.reference.expect(row.last_trial))
+            _allow_for_launches(row, _origin(row, row.exchange.call("traced")))
         return None
     origin = _trace(row)
     if origin.unjoined and row.timing.get("time_us"):
@@ -31,7 +34,8 @@ def uses_own_kernels(row: Row) -> Finding | None:
         if origin.busy_us > most_us:
             cause = f"its kernels take {origin.busy_us:.3g} us when traced, so timed calls must run others"
             row.timing = ruled_out(time_us, cause)
-    row.timing = allow_for_launches(row.timing, origin.launches, row.settings.min_effect_percent)
+    if row.reference.setup.device == "cuda":
+        _allow_for_launches(row, origin)
     if origin.doubt:
         return unknown_origin(row, origin.doubt)
     names = [printable(name, 80) for name in origin.own[:_SHOWN_KERNELS]]
@@ -53,6 +57,16 @@ def unknown_origin(row: Row, doubt: str) -> Finding:
     if row.settings.allow_torch_only:
         return Finding(Status.TORCH_ONLY, ALLOWED, message)
     return Finding(Status.SKIPPED, "unknown_origin", f"{message}; `allow_torch_only` scores it anyway")
+
+
+def _allow_for_launches(row: Row, origin: Origin) -> None:
+    def count_reference() -> int:
+        with may_fail():
+            return count_operators(*row.reference.spare_call(row.last_trial))
+        return 0
+
+    effect = row.settings.min_effect_percent
+    row.timing = allow_for_launches(row.timing, origin.launches, count_reference, effect)
 
 
 def _trace(row: Row) -> Origin:
