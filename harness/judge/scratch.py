@@ -8,12 +8,12 @@ import torch
 
 from harness.judge.exchange import Exchange
 from harness.protocol.worker import MoveScratch
-from harness.runtime.scratch import times_by_place
+from harness.runtime.scratch import room_for, times_by_place
 from harness.runtime.timer import Timer
 from harness.stats import Ratio
 
 _LEAST_BYTES = 2**21
-_ROOM_BYTES = 2**30
+_SPARE_BYTES = 2**29
 _QUICK_US, _SLOW_US = 2000, 20_000
 _NEAR = 0.25
 _NOISE_SHARE, _NOISE_US = 0.05, 2
@@ -31,12 +31,12 @@ def scratch_shares(
     ours, theirs = (peak - exchange.reference.output_bytes >= _LEAST_BYTES for peak in peaks)
     if not (theirs or (ours and is_near)) or time_us > (_SLOW_US if is_near else _QUICK_US):
         return []
-    if torch.cuda.mem_get_info()[0] < 2 * max(peaks) + _ROOM_BYTES:
+    if torch.cuda.mem_get_info()[0] < room_for(max(peaks)) + _SPARE_BYTES:
         return []
-    sides = [exchange.link.ask("timing", MoveScratch(delay_us)).times_us] if theirs else []
+    sides = [exchange.link.ask("timing", MoveScratch(peaks[1], delay_us)).times_us] if theirs else []
     if ours and is_near:
         with exchange.worker_paused(), exchange.reference.blamed():
-            sides.append(times_by_place(timer, delay_us))
+            sides.append(times_by_place(timer, peaks[0], delay_us))
     return list(filter(None, map(spread, sides)))
 
 

@@ -148,7 +148,7 @@ def time_both(
         shares = scratch_shares(exchange, start.timer, peaks, time_us, speedup, delay_us)
         if shares:
             speedup = speedup.widened(math.hypot(*map(math.log1p, shares)))
-            warnings.append(f"a time moves by {max(shares):.0%} with where the call's temporary memory lies")
+            warnings.append(f"the place of the call's temporary memory moves its time by {max(shares):.0%}")
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)

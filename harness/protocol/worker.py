@@ -404,6 +404,7 @@ class Wall(Request[WallTime]):
 class MoveScratch(Request[TimesByPlace]):
     """Times a few calls with their temporary memory in each of several places."""
 
+    peak_bytes: int
     delay_us: float
 
 

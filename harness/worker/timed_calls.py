@@ -90,7 +90,7 @@ class TimedCalls:
     def move_scratch(self, request: messages.MoveScratch) -> messages.TimesByPlace:
         assert self._timer
         with launch_sites.not_watching():
-            return messages.TimesByPlace(times_by_place(self._timer, request.delay_us))
+            return messages.TimesByPlace(times_by_place(self._timer, request.peak_bytes, request.delay_us))
 
     def take_made_ahead(self, paths: list[str]) -> int:
         """The timed calls since the last asking in which one of `paths` was there before."""
