@@ -41,7 +41,7 @@ def scratch_shares(
 
 
 def spread(times_us: list[float]) -> float:
-    """Of the slowest over the quickest, as a share. It is 0 if a few calls differ as much in one place."""
+    """Of the slowest over the quickest, as a share. It is 0 where noise could explain it."""
     if not times_us or max(times_us) <= (1 + _NOISE_SHARE) * min(times_us) + _NOISE_US:
         return 0.0
     return min(max(times_us) / min(times_us) - 1, _LARGEST_SHARE)

@@ -143,9 +143,9 @@ class Swap:
         if self._checksums is None:
             return True, call()
         guarded = self._checksums.guarded
-        is_same, output = (torch.compiler.disable(guarded) if torch.compiler.is_compiling() else guarded)(
-            call
-        )
+        if torch.compiler.is_compiling():  # it must neither trace the sums nor leave them out
+            guarded = torch.compiler.disable(guarded)
+        is_same, output = guarded(call)
         if not is_same:
             self._saved = []
         return is_same, output
