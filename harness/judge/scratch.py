@@ -13,6 +13,7 @@ from harness.runtime.timer import Timer
 from harness.stats import Ratio
 
 _LEAST_BYTES = 2**21
+_MOST_BYTES = 2**31  # at 8 GiB, the search read 12% for two elementwise kernels that tie to 0.2%
 _SPARE_BYTES = 2**29
 _QUICK_US, _SLOW_US = 2000, 20_000
 _NEAR = 0.25
@@ -31,7 +32,7 @@ def scratch_shares(
     ours, theirs = (peak - exchange.reference.output_bytes >= _LEAST_BYTES for peak in peaks)
     if not (theirs or (ours and is_near)) or time_us > (_SLOW_US if is_near else _QUICK_US):
         return []
-    if torch.cuda.mem_get_info()[0] < room_for(max(peaks)) + _SPARE_BYTES:
+    if max(peaks) > _MOST_BYTES or torch.cuda.mem_get_info()[0] < room_for(max(peaks)) + _SPARE_BYTES:
         return []
     sides = [exchange.link.ask("timing", MoveScratch(peaks[1], delay_us)).times_us] if theirs else []
     if ours and is_near:

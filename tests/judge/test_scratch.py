@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 from scenarios import REFERENCE, run, torch_candidate, write_problem
 
-from harness.judge.scratch import spread
+from harness.judge.scratch import scratch_shares, spread
+from harness.stats import Ratio
 
 # Every other place that it is timed in is slow.
 BY_PLACE = """\
@@ -24,6 +27,21 @@ class ModelNew(torch.nn.Module):
 )
 def test_only_a_spread_beyond_the_noise_counts(times, share):
     assert spread(times) == pytest.approx(share)
+
+
+@pytest.mark.parametrize(
+    ("peaks", "time_us", "speedup"),
+    [
+        ((2**20, 2**21), 100, 1),
+        ((2**33, 2**33), 4000, 1),
+        ((2**25, 2**20), 100, 2),
+        ((2**25, 2**25), 4000, 2),
+        ((2**25, 2**25), 30_000, 1),
+    ],
+)
+def test_some_calls_are_not_moved(peaks, time_us, speedup):
+    with_no_worker = SimpleNamespace(reference=SimpleNamespace(output_bytes=2**20))
+    assert scratch_shares(with_no_worker, None, peaks, time_us, Ratio(speedup, speedup, speedup), 100) == []
 
 
 @pytest.mark.gpu
