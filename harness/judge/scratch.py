@@ -16,29 +16,30 @@ _LEAST_BYTES = 2**21
 _MOST_BYTES = 2**31  # at 8 GiB, the search read 12% for two elementwise kernels that tie to 0.2%
 _SPARE_BYTES = 2**29
 _QUICK_US, _SLOW_US = 2000, 20_000
-_NEAR = 0.25
 _NOISE_SHARE, _NOISE_US = 0.05, 2
-_LARGEST_SHARE = 1.0
+_LARGEST_SHARE = 0.35  # 28% is the most that was seen, and the worker's times are not confirmed
 
 
-def scratch_shares(
+def scratch_share(
     exchange: Exchange, timer: Timer, peaks: tuple[int, int], time_us: float, speedup: Ratio, delay_us: float
-) -> list[float]:
-    """For each side that has shown it, the share by which its time moves. `peaks` has the reference's first.
+) -> float:
+    """The larger of the shares by which the two times move. `peaks` has the reference's first.
 
     The reference and slow calls are tried only where the verdict could change.
     """
-    is_near = speedup.is_near_one(_NEAR)
-    ours, theirs = (peak - exchange.reference.output_bytes >= _LEAST_BYTES for peak in peaks)
-    if not (theirs or (ours and is_near)) or time_us > (_SLOW_US if is_near else _QUICK_US):
-        return []
-    if max(peaks) > _MOST_BYTES or torch.cuda.mem_get_info()[0] < room_for(max(peaks)) + _SPARE_BYTES:
-        return []
-    sides = [exchange.link.ask("timing", MoveScratch(peaks[1], delay_us)).times_us] if theirs else []
-    if ours and is_near:
+    is_near, (ours, theirs), share = speedup.is_near_one(_LARGEST_SHARE), peaks, 0.0
+    if time_us <= (_SLOW_US if is_near else _QUICK_US) and _can_move(exchange, theirs):
+        share = spread(exchange.link.ask("timing", MoveScratch(theirs, delay_us)).times_us)
+    if is_near and time_us * speedup.value <= _SLOW_US and _can_move(exchange, ours):
         with exchange.worker_paused(), exchange.reference.blamed():
-            sides.append(times_by_place(timer, peaks[0], delay_us))
-    return list(filter(None, map(spread, sides)))
+            share = max(share, spread(times_by_place(timer, ours, delay_us)))
+    return share
+
+
+def _can_move(exchange: Exchange, peak_bytes: int) -> bool:
+    if not exchange.reference.output_bytes + _LEAST_BYTES <= peak_bytes <= _MOST_BYTES:
+        return False
+    return torch.cuda.mem_get_info()[0] >= room_for(peak_bytes) + _SPARE_BYTES
 
 
 def spread(times_us: list[float]) -> float:

@@ -26,7 +26,7 @@ from harness.judge.lowered import lowered_time_us
 from harness.judge.reference import Expectation, Reference
 from harness.judge.room import both_fit
 from harness.judge.rounds import Round, Rounds
-from harness.judge.scratch import scratch_shares
+from harness.judge.scratch import scratch_share
 from harness.judge.trials import Trial
 from harness.protocol import worker as messages
 from harness.runtime.arena import Arena
@@ -145,10 +145,12 @@ def time_both(
     speedup = found.speedup.widened(math.log1p(common_share + common_us / min(time_us, reference_us)))
     if on_gpu and _can_repeat(exchange, start):
         peaks, delay_us = (start.ours.peak_bytes, start.theirs.peak_bytes), played[-1].delay_us
-        shares = scratch_shares(exchange, start.timer, peaks, time_us, speedup, delay_us)
-        if shares:
-            speedup = speedup.widened(math.hypot(*map(math.log1p, shares)))
-            warnings.append(f"the place of the call's temporary memory moves its time by {max(shares):.0%}")
+        counted = outside.corrected(speedup, time_us) if outside.time_us else speedup
+        if share := scratch_share(
+            exchange, start.timer, peaks, outside.time_us or time_us, counted, delay_us
+        ):
+            speedup = speedup.widened(math.log1p(share))
+            warnings.append(f"the place of the call's temporary memory moves its time by {share:.0%}")
     with exchange.worker_paused():
         if cause := below_the_floor(time_us, reference_us, reference, trial):
             return ruled_out(time_us, cause)

@@ -90,7 +90,7 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
 
 
 def count_operators(call: Callable[..., Any], *args: Any) -> int:
-    """Those that move data, each of which takes at least one launch. It makes the call once, too."""
+    """Those that move data, which is roughly its launches unless it is compiled. Makes the call once."""
     counter = _Counter()
     with torch_private.uncompiled(), counter:
         call(*args)
@@ -152,7 +152,7 @@ class _Counter(DispatchMode):
         result = func(*args, **kwargs)
         name = torch_private.operator_name(func).removesuffix("_")
         if not (func.is_view or torch.Tag.inplace_view in func.tags or name.startswith("prim::")):
-            self.operators += name not in _EMPTY
+            self.operators += name not in _EMPTY and name != "aten::_unsafe_view"
             self._count_flops(func, name, args, kwargs, result)
             self._count_bytes(name, args, kwargs, result)
         return result

@@ -41,6 +41,7 @@ def test_a_time_that_is_ruled_out_gets_no_interval():
 
 def test_views_and_empty_tensors_are_no_launches():
     assert count_operators(lambda x: (x.t() + 1).mul_(2).add(x.new_empty(3))[0], torch.ones(3, 3)) == 3
+    assert count_operators(torch.matmul, torch.ones(2, 3, 3), torch.ones(3, 3)) == 1
 
 
 @pytest.mark.gpu

@@ -1,9 +1,11 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 from scenarios import REFERENCE, run, torch_candidate, write_problem
 
-from harness.judge.scratch import scratch_shares, spread
+from harness.judge import scratch
 from harness.stats import Ratio
 
 # Every other place that it is timed in is slow.
@@ -23,25 +25,41 @@ class ModelNew(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("times", "share"),
-    [([293, 343, 291], 52 / 291), ([43.7, 45.1], 0), ([13.2, 14.4], 0), ([], 0), ([1e-300, 1e300], 1)],
+    [([293, 343, 291], 52 / 291), ([43.7, 45.1], 0), ([13.2, 14.4], 0), ([], 0), ([1e-300, 1e300], 0.35)],
 )
 def test_only_a_spread_beyond_the_noise_counts(times, share):
-    assert spread(times) == pytest.approx(share)
+    assert scratch.spread(times) == pytest.approx(share)
+
+
+MIB = 2**20
+OF_REFERENCE, OF_SOLUTION = 0.3, 0.1
 
 
 @pytest.mark.parametrize(
-    ("peaks", "time_us", "speedup"),
+    ("peaks", "time_us", "speedup", "free", "share"),
     [
-        ((2**20, 2**21), 100, 1),
-        ((2**33, 2**33), 4000, 1),
-        ((2**25, 2**20), 100, 2),
-        ((2**25, 2**25), 4000, 2),
-        ((2**25, 2**25), 30_000, 1),
+        ((32, 32), 100, 1, 4096, OF_REFERENCE),
+        ((32, 1), 100, 1.3, 4096, OF_REFERENCE),
+        ((32, 8192), 100, 1, 4096, OF_REFERENCE),
+        ((1, 32), 4000, 1, 4096, OF_SOLUTION),
+        ((32, 32), 100, 2, 4096, OF_SOLUTION),
+        ((1, 2), 100, 1, 4096, 0),
+        ((8192, 8192), 4000, 1, 99_999, 0),
+        ((32, 32), 4000, 2, 4096, 0),
+        ((32, 32), 30_000, 1, 4096, 0),
+        ((32, 32), 100, 1, 100, 0),
     ],
 )
-def test_some_calls_are_not_moved(peaks, time_us, speedup):
-    with_no_worker = SimpleNamespace(reference=SimpleNamespace(output_bytes=2**20))
-    assert scratch_shares(with_no_worker, None, peaks, time_us, Ratio(speedup, speedup, speedup), 100) == []
+def test_each_side_is_moved_or_left_by_itself(monkeypatch, peaks, time_us, speedup, free, share):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * MIB, 0))
+    monkeypatch.setattr(scratch, "times_by_place", lambda *_: [100, 130])
+    exchange = SimpleNamespace(
+        reference=SimpleNamespace(output_bytes=MIB, blamed=nullcontext),
+        link=SimpleNamespace(ask=lambda *_: SimpleNamespace(times_us=[110, 100])),
+        worker_paused=nullcontext,
+    )
+    peaks, ratio = [each * MIB for each in peaks], Ratio(speedup, speedup, speedup)
+    assert scratch.scratch_share(exchange, None, peaks, time_us, ratio, 100) == pytest.approx(share)
 
 
 @pytest.mark.gpu
