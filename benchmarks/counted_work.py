@@ -29,7 +29,7 @@ def against_formulas(cases: int) -> dict[str, float | None]:
             setup = Setup(path, case.variables, case.dtype, "cpu", seed=0, mode="eval", backward=backward)
             reference = setup.load_reference()
             inputs = setup.make_inputs(reference, 0)
-            work = count_work(setup.make_model(reference, reference.Model), *inputs)._asdict()
+            work = vars(count_work(setup.make_model(reference, reference.Model), *inputs))
             sizes = (each.itemsize for each in tensors_in(inputs) if each.is_floating_point())
             names = {formula.ITEMSIZE: next(sizes, 4), **vars(reference)}  # as the judge has it
             for name, text in problem.formulas.items():

@@ -12,6 +12,7 @@ from harness.core.result import Finding, Status
 from harness.judge.reference import Reference, float32_as
 from harness.judge.stress import may_fail
 from harness.judge.trials import Trial
+from harness.runtime.storages import clone_all
 from harness.runtime.timer import Calls, Timer
 from harness.runtime.work import Work, count_work
 from harness.stats import faster_half
@@ -31,8 +32,8 @@ def rates(
 ) -> dict[str, Any]:
     """The fields that say how much is left. On the CPU there are no ceilings."""
     given: dict[str, Any] = {name: _evaluate(name, text, reference) for name, text in formulas.items()}
-    if given.keys() != set(Work._fields):
-        given = _work_of(reference, trial)._asdict() | given
+    if given.keys() != {"flops", "bytes"}:
+        given = vars(work_of(reference, trial)) | given
     moved, flops = given["bytes"], given["flops"]
     fields: dict[str, Any] = {
         "gbps": moved / time_us / 1e3 or None,
@@ -62,12 +63,16 @@ def nearer_ceiling(shares: Mapping[str, float], flops: float | None, is_launch_b
     return max(shares, key=shares.__getitem__, default=None)
 
 
-def _work_of(reference: Reference, trial: Trial) -> Work:
-    """Takes one more call of the reference for each case."""
+def work_of(reference: Reference, trial: Trial) -> Work:
+    """Takes one more call of the reference for each case, which leaves its state and inputs as they are."""
     if reference not in _counted:
         sizes = _counted[reference] = Work(None, reference.input_bytes + reference.output_bytes)
         with may_fail():
-            work = count_work(*reference.spare_call(trial))
+            if reference.stateful:
+                model, inputs = reference.fresh_model(), reference.draw(trial.seed)
+            else:
+                model, inputs = reference.model, reference.expect(trial).inputs
+            work = count_work(model, *(clone_all(inputs) if reference.in_place else inputs))
             _counted[reference] = work if work.bytes else sizes  # a view moves nothing, but a kernel has to
     return _counted[reference]
 

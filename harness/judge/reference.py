@@ -21,7 +21,7 @@ from harness.runtime import torch_private
 from harness.runtime.backward import missing_gradient
 from harness.runtime.calls import as_given
 from harness.runtime.models import REFERENCE, Setup, cast_floats, line_in, seed_all, written_in
-from harness.runtime.storages import clone_all, map_storages
+from harness.runtime.storages import map_storages
 from harness.runtime.trees import (
     FieldNames,
     count_bytes,
@@ -173,13 +173,6 @@ class Reference:
             expectation = self._evaluate(trial, inputs, model)
         expectation.model = before
         return expectation
-
-    def spare_call(self, trial: Trial) -> list[Any]:
-        """A model and then its arguments, for a call that leaves our state and inputs as they are."""
-        if self.stateful:
-            return [self.fresh_model(), *self.draw(trial.seed)]
-        inputs = self.expect(trial).inputs
-        return [self.model, *(clone_all(inputs) if self.in_place else inputs)]
 
     def pooled_scale(self, path: str) -> float:
         """An output's magnitude over several seeds. A lone sum may be near zero by chance."""

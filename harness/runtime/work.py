@@ -8,7 +8,8 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -60,7 +61,8 @@ _ATTENTION = _names(
 _LIGHT_OPERATIONS_A_BYTE = 10
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     """`flops` are those of matrix products, convolutions and attention, so a softmax has 0.
 
     They are None if the call also does heavy arithmetic of another kind, such as an FFT, a custom kernel, or
@@ -70,6 +72,7 @@ class Work(NamedTuple):
 
     flops: int | None
     bytes: int
+    operators: int = field(default=0, compare=False)  # that move data: about its launches, if it is eager
 
 
 def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
@@ -86,15 +89,8 @@ def count_work(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Work:
             counter.read.add(tensor)
     moved = counter.read.total() + counter.written.total() + sum(map(_bytes, new))
     is_mostly_light = counter.light > max(_LIGHT_OPERATIONS_A_BYTE * moved, counter.flops)
-    return Work(None if counter.uncounted or is_opaque or is_mostly_light else counter.flops, moved)
-
-
-def count_operators(call: Callable[..., Any], *args: Any) -> int:
-    """Those that move data, which is roughly its launches unless it is compiled. Makes the call once."""
-    counter = _Counter()
-    with torch_private.uncompiled(), counter:
-        call(*args)
-    return counter.operators
+    flops = None if counter.uncounted or is_opaque or is_mostly_light else counter.flops
+    return Work(flops, moved, counter.operators)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from scenarios import REFERENCE, run, torch_candidate, write_problem
 
 from harness.judge.launch_gaps import allow_for_launches
 from harness.judge.timing import ruled_out
-from harness.runtime.work import count_operators
+from harness.runtime.work import count_work
 
 
 def timed(speedup, time_us):
@@ -40,8 +40,8 @@ def test_a_time_that_is_ruled_out_gets_no_interval():
 
 
 def test_views_and_empty_tensors_are_no_launches():
-    assert count_operators(lambda x: (x.t() + 1).mul_(2).add(x.new_empty(3))[0], torch.ones(3, 3)) == 3
-    assert count_operators(torch.matmul, torch.ones(2, 3, 3), torch.ones(3, 3)) == 1
+    assert count_work(lambda x: (x.t() + 1).mul_(2).add(x.new_empty(3))[0], torch.ones(3, 3)).operators == 3
+    assert count_work(torch.matmul, torch.ones(2, 3, 3), torch.ones(3, 3)).operators == 1
 
 
 @pytest.mark.gpu

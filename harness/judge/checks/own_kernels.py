@@ -2,14 +2,14 @@ from itertools import cycle, islice
 
 from harness.core.result import ALLOWED, Finding, Status
 from harness.core.text import printable
+from harness.judge.ceilings import work_of
 from harness.judge.confirmation import COLD_US
 from harness.judge.launch_gaps import allow_for_launches
 from harness.judge.row import Row
-from harness.judge.stress import expect_stressed, may_fail
+from harness.judge.stress import expect_stressed
 from harness.judge.timing import ruled_out
 from harness.judge.trials import Trial, own_trials, stress_trials
 from harness.protocol.worker import Called, Origin
-from harness.runtime.work import count_operators
 
 _SHOWN_KERNELS = 8
 _TRACED_FACTOR, _TRACED_US = 1.5, 10  # 200 public files came to 1.15 at most
@@ -61,9 +61,7 @@ def unknown_origin(row: Row, doubt: str) -> Finding:
 
 def _allow_for_launches(row: Row, origin: Origin) -> None:
     def count_reference() -> int:
-        with may_fail():
-            return count_operators(*row.reference.spare_call(row.last_trial))
-        return 0
+        return work_of(row.reference, row.last_trial).operators
 
     effect = row.settings.min_effect_percent
     row.timing = allow_for_launches(row.timing, origin.launches, count_reference, effect)
